@@ -1,13 +1,34 @@
 """Failures that users can act on. Each message names the cause and the fix."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+_SIGNAL_STATUS = 128  # a shell adds the number of the signal
 
 
 class MemplanError(Exception):
     """Base class. The command line prints the message and exits with `exit_status`."""
 
     exit_status = 1
+    origin: str | None = None  # the task of a cluster that raised it, if that is another process
+
+    def report(self) -> tuple[int, str]:
+        """For another process."""
+        return self.exit_status, str(self)
+
+    @staticmethod
+    def from_report(report: Sequence[Any], origin: str) -> "MemplanError":
+        status, message = report[0], f"{origin}: {report[1]}"
+        kinds = {kind.exit_status: kind for kind in (InputError, NoPlanFitsError)}
+        is_stop = status > _SIGNAL_STATUS
+        error = (
+            StoppedError(message, status - _SIGNAL_STATUS)
+            if is_stop
+            else kinds.get(status, TrainingError)(message)
+        )
+        error.origin = origin
+        return error
 
 
 class InputError(MemplanError, ValueError):
@@ -33,7 +54,7 @@ class StoppedError(MemplanError):
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
-        self.exit_status = 128 + signal_number  # as a shell reports it
+        self.exit_status = _SIGNAL_STATUS + signal_number
 
 
 EXIT_OUTSIDE_TOLERANCE = 4

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from memplan.spread import Spread
+
 # JSON has no NaN or infinity, so they are saved as null.
 _Figure = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
 
@@ -62,6 +64,23 @@ class MaxBatch(BaseModel):
     without_plan_at_best: int  # where the predicted peak itself reaches the budget
     with_reference: int | None = None  # with the model's hand-picked list, if it has one
     with_plan: int
+
+
+class MinDevices(BaseModel):
+    """The fewest devices that share the global batch equally and within the budget. 0 means that none do."""
+
+    without_plan: int
+    with_reference: int | None = None
+    with_plan: int
+
+
+class ServerReport(BaseModel):
+    """A parameter server, in its machine's main memory."""
+
+    device: str
+    resident_bytes: int  # its share of the weights and the optimizer state
+    predicted_peak_bytes: int
+    predicted_range_bytes: tuple[int, int] | None = None
 
 
 class Measurement(BaseModel):
@@ -123,7 +142,9 @@ class Result(BaseModel):
     model: str
     device: str
     batch_size: int | None  # None for a cost graph
-    num_clones: int = 1
+    num_clones: int = 1  # on each worker
+    num_workers: int = 1
+    num_ps_tasks: int = 0
     trainable_parameters: int
     warnings: list[str]
     resident_bytes: int
@@ -134,6 +155,8 @@ class Result(BaseModel):
     checkpoint_candidates: list[Candidate] = []
     curve: list[CurvePoint] = []  # by rising memory
     max_batch: MaxBatch | None = None
+    min_devices: MinDevices | None = None
+    servers: list[ServerReport] = []
     search_seconds: float | None = None
     data: str | None = None
     tolerance: float | None = None
@@ -151,3 +174,12 @@ class Result(BaseModel):
     fine_tuning: FineTuning | None = None
     checkpoint: str | None = None  # the newest
     exported: str | None = None
+    is_chief: bool = Field(default=True, exclude=True)  # every task of a cluster returns the chief's result
+
+    @staticmethod
+    def from_chief(text: str) -> "Result":
+        return Result.model_validate_json(text).model_copy(update={"is_chief": False})
+
+    @property
+    def spread(self) -> Spread:
+        return Spread(self.num_clones, self.num_workers, self.num_ps_tasks)

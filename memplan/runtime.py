@@ -11,6 +11,7 @@ from memplan.analyze.devices import Allocator, host_memory_bytes, note_gpus_take
 from memplan.errors import InputError
 from memplan.sizes import MIB, parse_size
 
+LOCAL_TASK = "/job:localhost/replica:0/task:0"
 CPU_LIMIT_VARIABLE = "TF_CPU_BFC_MEM_LIMIT_IN_MB"
 _WORKSPACE_VARIABLE = "TF_CUDNN_WORKSPACE_LIMIT_IN_MB"
 _DEFAULT_WORKSPACE_MIB = 256  # TensorFlow's own is 8 GiB
@@ -24,12 +25,23 @@ _SETTINGS = {
 }
 
 _verbose = False
+_has_joined_cluster = False
 
 
 def set_verbose(verbose: bool) -> None:
     """Whether the commands let TensorFlow's own messages through."""
     global _verbose
     _verbose = verbose
+
+
+def note_cluster_joined() -> None:
+    global _has_joined_cluster
+    _has_joined_cluster = True
+
+
+def has_joined_cluster() -> bool:
+    """TensorFlow cannot stop its server, and while it shuts down it waits for tasks that have ended."""
+    return _has_joined_cluster
 
 
 def is_configured() -> bool:
@@ -82,13 +94,21 @@ def cpu_limit_bytes() -> int:
 
 
 def start_tensorflow(
+    num_clones: int, use_gpus: bool, may_use_cpus: bool = False, logical_cpus: int = 1
+) -> list[str]:
+    """Returns the full name of a device for each clone."""
+    import_tensorflow(num_clones, use_gpus, logical_cpus=logical_cpus)
+    return local_devices(num_clones, use_gpus, may_use_cpus)
+
+
+def import_tensorflow(
     num_clones: int,
     use_gpus: bool,
     gpu_limit_bytes: int | None = None,
     allocator: Allocator | None = None,
-    may_use_cpus: bool = False,
-) -> list[str]:
-    """Imports TensorFlow quietly, and returns the full name of a device for each clone."""
+    logical_cpus: int = 1,
+) -> None:
+    """Quietly. It configures the devices but does not create them, so that a cluster can still be joined."""
     if "tensorflow" not in sys.modules:
         configure()
         os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as nvidia-smi numbers the cards
@@ -99,6 +119,7 @@ def start_tensorflow(
             os.environ["TF_GPU_ALLOCATOR"] = allocator.value
     if not _verbose:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     with quiet():
         import tensorflow as tf
 
@@ -106,7 +127,7 @@ def start_tensorflow(
             tf.get_logger().setLevel(logging.ERROR)
             logging.getLogger("absl").setLevel(logging.ERROR)
         gpus = tf.config.list_physical_devices("GPU")[:num_clones] if use_gpus else []
-        # Once devices exist they cannot change. Whether there are enough is checked below.
+        # Once devices exist they cannot change. `local_devices` checks that there are enough.
         with contextlib.suppress(RuntimeError):
             tf.config.set_visible_devices(gpus, "GPU")
             if gpu_limit_bytes is not None:
@@ -114,8 +135,17 @@ def start_tensorflow(
                 for gpu in gpus:
                     tf.config.set_logical_device_configuration(gpu, limited)
             if not gpus:
-                logical = [tf.config.LogicalDeviceConfiguration()] * num_clones
+                logical = [tf.config.LogicalDeviceConfiguration()] * max(num_clones, logical_cpus)
                 tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
+
+
+def local_devices(
+    num_clones: int, use_gpus: bool, may_use_cpus: bool = False, task: str = LOCAL_TASK
+) -> list[str]:
+    import tensorflow as tf
+
+    with quiet():
+        gpus = tf.config.list_logical_devices("GPU") if use_gpus else []
         kind = "GPU" if gpus or (use_gpus and not may_use_cpus) else "CPU"
         devices = tf.config.list_logical_devices(kind)
     if gpus:
@@ -129,7 +159,7 @@ def start_tensorflow(
             f"{num_clones} clones need {num_clones} {kind} devices, and TensorFlow has {len(devices)}. "
             "Lower --num-clones, or use --device cpu in a new process."
         )
-    return [f"/job:localhost/replica:0/task:0{device.name}" for device in devices[:num_clones]]
+    return [f"{task}/device:{kind}:{index}" for index in range(num_clones)]
 
 
 @contextlib.contextmanager

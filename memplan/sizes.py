@@ -53,6 +53,11 @@ class Budget:
     size_bytes: int | None = None
     share_of_baseline: float | None = None
 
+    def __str__(self) -> str:
+        if self.share_of_baseline is not None:
+            return f"{self.share_of_baseline * 100:g}%"
+        return "min" if self.size_bytes is None else f"{self.size_bytes / MIB:.10g}MiB"
+
     def resolve(self, baseline_peak_bytes: int) -> int | None:
         if self.share_of_baseline is not None:
             share = Decimal(repr(self.share_of_baseline))

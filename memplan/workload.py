@@ -38,6 +38,7 @@ class ModelRequest:
     freeze_backbone: bool | None = None
     fine_tune_checkpoint: str | None = None  # "none" drops a config's
     fine_tune_type: str | None = None
+    sync_bn: bool = False
 
     @property
     def evaluates_only(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from memplan.analyze.devices import Device
+from memplan.analyze.graph import digest
 from memplan.analyze.names import split_node_list
 from memplan.analyze.plan import Plan, Plans
 from memplan.analyze.plan_file import load_plan
@@ -14,6 +15,9 @@ from memplan.analyze.target import parse_target
 from memplan.errors import InputError
 from memplan.progress import Progress
 from memplan.sizes import format_size
+from memplan.spread import Spread
+
+_MOST_NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,19 @@ class PlanChoice:
         self._largest_baseline_bytes = 0
 
     @property
+    def description(self) -> str:
+        """Equal for two choices that ask for the same plan."""
+        if self._stored is not None:
+            return f"a plan file with the order {digest(self._stored.order)}"
+        if self._names is not None:
+            few = len(self._names) <= _MOST_NAMES_SHOWN
+            names = sorted(set(self._names))
+            return (
+                f"--checkpoint-nodes {','.join(names) if few else f'({len(names)} names, {digest(names)})'}"
+            )
+        return self._target.description
+
+    @property
     def stored_batch_size(self) -> int | None:
         return None if self._stored is None else self._stored.batch_size
 
@@ -75,9 +92,9 @@ class PlanChoice:
             return device
         return replace(device, workspace_limit_bytes=self._stored.workspace_limit_bytes)
 
-    def check_batch(self, batch_size: int, num_clones: int) -> None:
+    def check_batch(self, batch_size: int, spread: Spread) -> None:
         if self._stored is not None:
-            self._stored.check_batch(self._path, batch_size, num_clones)
+            self._stored.check_batch(self._path, batch_size, spread)
 
     def check_graph(self, predictor: Predictor) -> None:
         """Refuses a stored plan for any other step. Without this, only one for another model is refused."""

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
@@ -16,11 +17,12 @@ from memplan.analyze.profiles import (
     stored_profile_path,
 )
 from memplan.errors import InputError
-from memplan.sizes import MIB, parse_size
+from memplan.sizes import MIB, format_size, parse_size
 
 _RESERVE_MIB_FROM_CAPABILITY = ((9, 1800), (8, 1536), (7, 1050), (0, 500))  # TensorFlow's own
 _SMALL_CARD_MIB, _SMALL_CARD_RESERVE_MIB = 2048, 225
 _BUSY_SHARE = 0.2  # of a card's memory, in other hands
+_UNEQUAL_SHARE = 0.05
 _OTHER_BUILDS = re.compile("laptop|mobile|max-q|pcie|nvl", re.IGNORECASE)  # slower than the profile's
 
 _has_taken_gpus = False
@@ -67,10 +69,10 @@ class Device:
 
 
 def find_device(
-    name: str | None, allocator: str | None = None, workspace_limit: str | int | None = None
+    name: str | None, allocator: str | None = None, workspace_limit: str | int | None = None, count: int = 1
 ) -> Device:
-    """A built-in profile or a profile's file; by default the local GPU, else the CPU."""
-    device = _local_device() if name is None else _named_device(name.strip())
+    """A built-in profile or a profile's file; by default the least of `count` local GPUs, else the CPU."""
+    device = _local_device(count) if name is None else _named_device(name.strip(), count)
     if workspace_limit is not None:
         device = replace(device, workspace_limit_bytes=parse_workspace_limit(workspace_limit))
     return replace(device, allocator=_allocator(allocator, device))
@@ -86,15 +88,15 @@ def parse_workspace_limit(limit: str | int) -> int:
     return limit_bytes // MIB * MIB
 
 
-def _local_device() -> Device:
-    if (gpu := local_gpu()) is not None or not _may_have_gpus():
+def _local_device(count: int) -> Device:
+    if (gpu := local_gpu(count)) is not None or not _may_have_gpus():
         return gpu or _local_cpu()
     warning = "nvidia-smi describes no usable GPU, so this is for the CPU. To plan for a card, pass --device."
     return replace(_local_cpu(), warnings=(warning,))
 
 
-def _named_device(name: str) -> Device:
-    if name.lower() == "gpu" and (gpu := local_gpu()) is not None:
+def _named_device(name: str, count: int) -> Device:
+    if name.lower() == "gpu" and (gpu := local_gpu(count)) is not None:
         return gpu
     path = Path(name).expanduser()
     if name.lower() == "cpu":
@@ -157,12 +159,37 @@ def note_gpus_taken() -> None:
     _has_taken_gpus = True
 
 
-def local_gpu() -> Device | None:
-    """The first visible GPU, asked of the driver's tool because TensorFlow takes seconds to start."""
+def local_gpu(count: int = 1) -> Device | None:
+    """Of the first `count` visible GPUs, the one that offers the least memory.
+
+    It asks the driver's tool, because TensorFlow takes seconds to start.
+    """
     cards = _visible_cards()
     if not cards:
         return None
-    name, total_mib, free_mib, capability = cards[0]
+    smallest = smallest_device([_card_device(*card[1:]) for card in cards[:count]])
+    return replace(smallest, local_gpus=len(cards))
+
+
+def smallest_device(devices: Sequence[Device]) -> Device:
+    """It sets the budget for all."""
+    smallest = min(devices, key=lambda device: device.memory_bytes)
+    most_bytes = max(device.memory_bytes for device in devices)
+    if smallest.is_gpu and smallest.memory_bytes < (1 - _UNEQUAL_SHARE) * most_bytes:
+        warning = (
+            f"The cards offer up to {format_size(most_bytes)}, but the {format_size(smallest.memory_bytes)} "
+            f"of the smallest ({smallest.name}) hold for all."
+        )
+        return replace(smallest, warnings=(*smallest.warnings, warning))
+    return smallest
+
+
+def visible_gpu_ids() -> list[str]:
+    """As `CUDA_VISIBLE_DEVICES` takes them."""
+    return [card[0] for card in _visible_cards()]
+
+
+def _card_device(name: str, total_mib: int, free_mib: int, capability: float) -> Device:
     warnings: tuple[str, ...] = ()
     if stored_profile_path(name).is_file():
         profile = read_profile(stored_profile_path(name))
@@ -188,7 +215,7 @@ def local_gpu() -> Device | None:
         free_mib = total_mib - profile.driver_mib
     elif total_mib - free_mib > _BUSY_SHARE * total_mib:
         warnings += (f"Other processes hold {total_mib - free_mib:,} MiB of the {name}, so it offers less.",)
-    return Device(profile, _allocator_bytes(profile, free_mib), len(cards), warnings=warnings)
+    return Device(profile, _allocator_bytes(profile, free_mib), warnings=warnings)
 
 
 def _may_have_gpus() -> bool:
@@ -196,8 +223,8 @@ def _may_have_gpus() -> bool:
     return not is_hidden and shutil.which("nvidia-smi") is not None
 
 
-def _visible_cards() -> list[tuple[str, int, int, float]]:
-    """Each card's name, total and free MiB, and compute capability."""
+def _visible_cards() -> list[tuple[str, str, int, int, float]]:
+    """Each card's UUID, name, total and free MiB, and compute capability."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not _may_have_gpus():
         return []
@@ -214,6 +241,8 @@ def _visible_cards() -> list[tuple[str, int, int, float]]:
         if visible is not None:
             wanted = filter(None, map(str.strip, visible.split(",")))
             rows = [row for key in wanted for row in rows if row[0] == key or row[1].startswith(key)]
-        return [(name, int(total), int(free), float(level)) for _, _, name, total, free, level in rows]
+        return [
+            (uuid, name, int(total), int(free), float(level)) for _, uuid, name, total, free, level in rows
+        ]
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
         return []

@@ -7,6 +7,8 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
+from memplan.spread import Spread
+
 
 class Phase(StrEnum):
     FORWARD = "forward"
@@ -71,7 +73,9 @@ class Graph:
     tensors: tuple[Tensor, ...]
     fetches: tuple[int, ...] = ()  # tensors that the step returns
     batch_size: int | None = None
-    num_clones: int = 1
+    num_clones: int = 1  # that it holds, which may be one that stands for all
+    spread: Spread = field(default_factory=Spread)
+    update: "Graph | None" = None  # what the parameter servers do with the gradients that it returns
     trainable_parameters: int = 0
     renamed: dict[str, str] = field(default_factory=dict)  # op that Grappler removed -> its successor
     collection: tuple[str, ...] = ()  # the graph's "checkpoints" collection
@@ -141,7 +145,7 @@ class Graph:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two graphs exactly when an order of op indices means the same in both."""
-        return _digest(
+        return digest(
             [
                 (op.type, op.clone, op.inputs, sorted(op.after), [self.tensors[t].shape for t in op.outputs])
                 for op in self.ops
@@ -153,13 +157,13 @@ class Graph:
         """Identifies the model across devices and library versions, which change its ops."""
         if self.is_cost_graph:
             return self.fingerprint
-        return _digest(self._resident_shapes(Category.WEIGHTS))
+        return digest(self._resident_shapes(Category.WEIGHTS))
 
     @cached_property
     def source_fingerprint(self) -> str:
         """The same for the model together with its optimizer and its batch."""
         others = self._resident_shapes(Category.OPTIMIZER_STATE), self._resident_shapes(Category.INPUTS)
-        return _digest((self.weights_fingerprint, others))
+        return digest((self.weights_fingerprint, others))
 
     def _resident_shapes(self, category: Category) -> list[tuple[tuple[int, ...], str]]:
         """Without counters and seeds, which libraries add and drop as they please."""
@@ -171,5 +175,5 @@ class Graph:
         )
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

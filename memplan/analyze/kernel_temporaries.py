@@ -8,8 +8,9 @@ from memplan.analyze import cudnn
 from memplan.analyze.convolution import Convolution, as_convolution
 from memplan.analyze.devices import Device
 from memplan.analyze.graph import Graph, Op
+from memplan.analyze.heap_layout import PIN_BYTES
 from memplan.analyze.host_cache import l3_cache_bytes
-from memplan.sizes import MIB
+from memplan.sizes import MIB, round_up
 
 _Rule = Callable[[Graph, Op], tuple[int, ...]]
 _ConvolutionRule = Callable[[Convolution, int], tuple[int, ...]]  # given the number of threads
@@ -19,7 +20,8 @@ CROSS_ENTROPY_TYPES = frozenset({"SoftmaxCrossEntropyWithLogits", "SparseSoftmax
 _PATCH_WORKING_SET_BYTES = 30 * MIB  # the CPU's conv gradients unfold as many examples as fit this
 _PARALLEL_WORK_PER_THREAD = 64 * 1024
 _MOST_UNFOLDING = 25  # times the operands
-_CHUNK_PADDING_BYTES = 64
+_CHUNK_ALIGNMENT_BYTES = 64
+_MOST_CHUNKS_APART = 7
 
 
 def temporaries_bytes(graph: Graph, op: Op, device: Device) -> tuple[int, ...]:
@@ -98,9 +100,13 @@ def _max_pool_gradient(graph: Graph, op: Op) -> tuple[int, ...]:
 
 
 def _ring_chunks(graph: Graph, op: Op) -> tuple[int, ...]:
-    """Each clone receives all but one of the equal chunks into buffers of its own."""
-    chunk_bytes = graph.sizes_bytes[op.inputs[0]] // graph.num_clones + _CHUNK_PADDING_BYTES
-    return (chunk_bytes,) * (graph.num_clones - 1)
+    """Each replica receives all but one of the equal chunks into buffers of its own."""
+    size_bytes, count = graph.sizes_bytes[op.inputs[0]], graph.spread.num_replicas
+    chunk_bytes = round_up(math.ceil(size_bytes / count), _CHUNK_ALIGNMENT_BYTES)
+    chunks = min(count - 1, math.ceil(size_bytes / max(chunk_bytes, 1)))
+    if chunks > _MOST_CHUNKS_APART:  # neighbours that come and go together, and each would slow the search
+        return (chunks * round_up(chunk_bytes, PIN_BYTES),)
+    return (chunk_bytes,) * chunks
 
 
 _ALL_DEVICES: dict[str, _Rule] = {

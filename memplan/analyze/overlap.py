@@ -19,6 +19,7 @@ def overlapping_stretches(predictor: Predictor, prediction: Prediction, limit_by
     if (
         predictor.device.is_gpu
         or graph.num_clones > 1
+        or graph.collectives
         or limit_bytes < _AMPLE_ROOM * prediction.required_bytes
     ):
         return []

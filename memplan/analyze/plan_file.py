@@ -8,12 +8,15 @@ from pydantic import BaseModel, Field, ValidationError
 from memplan.analyze.graph import Graph
 from memplan.analyze.plan import Plan, Plans
 from memplan.analyze.planners.goal import Goal
+from memplan.analyze.planners.planner import Planner
+from memplan.analyze.planners.replica_order import ReplicaOrder
 from memplan.analyze.predictor import Predictor
 from memplan.analyze.target import Target
 from memplan.analyze.validator import InvalidPlanError
 from memplan.errors import InputError
 from memplan.files import read_json, write_atomically
 from memplan.sizes import Budget, format_size
+from memplan.spread import Spread
 
 VERSION = 1
 _MAKE_ONE = "Make one with `memplan suggest MODEL -o plan.json`."
@@ -25,6 +28,9 @@ class PlanFile(BaseModel):
     model: str
     batch_size: int | None = Field(gt=0)
     num_clones: int = Field(gt=0)
+    num_workers: int = Field(default=1, gt=0)
+    num_ps_tasks: int = Field(default=0, ge=0)
+    traced_clones: int | None = None  # where one replica stood for all
     device: str
     device_kind: str
     versions: str
@@ -38,21 +44,29 @@ class PlanFile(BaseModel):
     max_overhead: float | None = Field(ge=0)
     checkpoint_nodes: list[str]
     order: list[int]  # of the graph's ops, by index
+    replica_order: ReplicaOrder | None = None  # serves a graph that holds another number of the replicas
+
+    @property
+    def spread(self) -> Spread:
+        return Spread(self.num_clones, self.num_workers, self.num_ps_tasks)
 
     @property
     def target(self) -> Target:
         return Target(Budget(None if self.wants_smallest else self.budget_bytes), self.max_overhead)
 
-    def check_batch(self, path: Path, batch_size: int, num_clones: int) -> None:
-        for flag, planned, given in (
-            ("--num-clones", self.num_clones, num_clones),
-            ("--batch-size", self.batch_size, batch_size),
-        ):
-            if planned is not None and planned != given:
-                raise InputError(
-                    f"The plan {path} was made for {flag} {planned}, not {given}. "
-                    f"Pass {flag} {planned}, or make a new plan with `memplan suggest`."
-                )
+    def check_batch(self, path: Path, batch_size: int, spread: Spread) -> None:
+        """The replicas may lie over the machines in any way."""
+        own = self.spread
+        if (own.num_replicas, own.is_asynchronous) != (spread.num_replicas, spread.is_asynchronous):
+            planned, given = own.flags, spread.flags
+        elif self.batch_size not in (None, batch_size):
+            planned, given = f"--batch-size {self.batch_size}", str(batch_size)
+        else:
+            return
+        raise InputError(
+            f"The plan {path} was made for {planned}, not {given}. "
+            f"Pass {planned}, or make a new plan with `memplan suggest`."
+        )
 
     def check_graph(self, path: Path, predictor: Predictor) -> None:
         """Another device kind or TensorFlow changes a graph's ops, so there only its source has to match."""
@@ -60,7 +74,8 @@ class PlanFile(BaseModel):
         self.check_model(path, graph)
         if graph.source_fingerprint != self.source_fingerprint:
             raise self._other_graph(path, "its input shape or its optimizer differs")
-        if self._moved(predictor) is None and graph.fingerprint != self.graph_fingerprint:
+        is_elsewhere = self._moved(predictor) is not None or self._is_rearranged(graph)
+        if not is_elsewhere and graph.fingerprint != self.graph_fingerprint:
             raise self._other_graph(path, "its layers, its loss or its optimizer differ")
 
     def check_model(self, path: Path, graph: Graph) -> None:
@@ -69,12 +84,12 @@ class PlanFile(BaseModel):
 
     def restore(self, path: Path, plans: Plans) -> Plan | str:
         """The stored plan, or a notice that says why it has to be made again."""
-        reason = self._moved(plans.predictor)
-        if reason is None and plans.graph.fingerprint != self.graph_fingerprint:
+        reason, order = self._moved(plans.predictor), self._order_for(plans)
+        if reason is None and order is None:
             reason = "was made for another training step or batch size"
-        if reason is None:
+        if reason is None and order is not None:
             try:
-                plan = plans.from_order("full plan", self.order, self.checkpoint_nodes)
+                plan = plans.from_order("full plan", order, self.checkpoint_nodes)
             except InvalidPlanError as error:
                 raise InputError(f"Cannot use {path}. {error}") from error
             if plan.prediction.required_bytes <= self.budget_bytes:
@@ -84,6 +99,18 @@ class PlanFile(BaseModel):
             "the lowest peak" if self.wants_smallest else f"its budget of {format_size(self.budget_bytes)}"
         )
         return f"The plan {path} {reason}, so it was planned again for {budget}."
+
+    def _is_rearranged(self, graph: Graph) -> bool:
+        """Whether it holds the same replicas in another way."""
+        traced = self.traced_clones or self.num_clones
+        return self.replica_order is not None and (traced, self.spread) != (graph.num_clones, graph.spread)
+
+    def _order_for(self, plans: Plans) -> list[int] | None:
+        if plans.graph.fingerprint == self.graph_fingerprint:
+            return self.order
+        if self.replica_order is not None and self._is_rearranged(plans.graph):
+            return self.replica_order.on(plans.planner)
+        return None
 
     def _moved(self, predictor: Predictor) -> str | None:
         if predictor.device.profile.kind != self.device_kind:
@@ -104,12 +131,16 @@ class PlanFile(BaseModel):
 
 def save_plan(path: Path, model: str, predictor: Predictor, plan: Plan, goal: Goal) -> None:
     graph = predictor.graph
+    is_replicated = graph.spread.num_replicas > 1
     stored = PlanFile(
         format="memplan-plan",
         version=1,
         model=model,
         batch_size=graph.batch_size,
-        num_clones=graph.num_clones,
+        num_clones=graph.spread.num_clones,
+        num_workers=graph.spread.num_workers,
+        num_ps_tasks=graph.spread.num_ps_tasks,
+        traced_clones=graph.num_clones,
         device=predictor.device.name,
         device_kind=predictor.device.profile.kind,
         versions=graph.versions,
@@ -123,6 +154,7 @@ def save_plan(path: Path, model: str, predictor: Predictor, plan: Plan, goal: Go
         max_overhead=None if goal.max_overhead == float("inf") else goal.max_overhead,
         checkpoint_nodes=plan.checkpoint_nodes,
         order=plan.prediction.order.tolist(),
+        replica_order=ReplicaOrder.of(Planner(predictor), plan.prediction.order) if is_replicated else None,
     )
     write_atomically(path, f"{stored.model_dump_json(indent=1)}\n".encode())
 

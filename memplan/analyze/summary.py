@@ -6,6 +6,7 @@ from typing import Literal
 from memplan.analyze.breakdown import describe_plan
 from memplan.analyze.plan import Plan
 from memplan.analyze.predictor import Predictor
+from memplan.analyze.servers import describe_servers
 from memplan.result import Result
 from memplan.sizes import MIB, format_size
 
@@ -30,7 +31,10 @@ def summarise(
         model=model,
         device=predictor.device.name,
         batch_size=graph.batch_size,
-        num_clones=graph.num_clones,
+        num_clones=graph.spread.num_clones,
+        num_workers=graph.spread.num_workers,
+        num_ps_tasks=graph.spread.num_ps_tasks,
+        servers=describe_servers(graph),
         trainable_parameters=graph.trainable_parameters,
         warnings=[*graph.warnings, *_device_warnings(predictor, budget_bytes), *notices, *warnings],
         resident_bytes=predictor.resident_bytes,

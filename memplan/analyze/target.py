@@ -14,6 +14,12 @@ class Target:
     max_overhead: float | None = None
     time_limit_seconds: float | None = None
 
+    @property
+    def description(self) -> str:
+        overhead = "" if self.max_overhead is None else f" within {self.max_overhead * 100:g}% more time"
+        budget = "the device's memory" if self.budget is None else f"--budget {self.budget}"
+        return f"a search for {budget}{overhead}"
+
     def goal(self, baseline_peak_bytes: int, device_bytes: int) -> Goal:
         """An overhead with no budget asks for the smallest plan within that overhead."""
         if self.budget is not None:

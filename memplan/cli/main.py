@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from memplan.cli import options
+from memplan.cli.cluster_flags import ClusterFlags
+from memplan.cli.device_flags import DeviceFlags
 from memplan.cli.flag_groups import with_flag_groups
 from memplan.cli.model_flags import ModelFlags
 from memplan.cli.run_flags import RunFlags
@@ -49,21 +51,19 @@ def _top_level_options(
 @with_flag_groups
 def analyze(
     model: ModelFlags,
+    devices: DeviceFlags,
     batch_size: options.BatchSize = None,
     per_device_batch_size: options.PerDeviceBatchSize = None,
     checkpoint_nodes: options.CandidateSets = None,
     trace: options.Trace = None,
     budget: options.Budget = None,
-    device: options.Device = None,
-    allocator: options.Allocator = None,
-    workspace_limit: options.WorkspaceLimit = None,
-    num_clones: options.NumClones = 1,
+    min_devices: options.MinDevices = False,
     no_cache: options.NoCache = False,
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
     """Predict a training step's peak memory, and what makes it up."""
-    request = model.request()
+    request, on_devices = model.request(), devices.keywords()
     from memplan.cli import output
 
     with output.working(verbose) as progress:
@@ -73,15 +73,13 @@ def analyze(
             request,
             batch_size=batch_size,
             per_device_batch_size=per_device_batch_size,
-            num_clones=num_clones,
-            device=device,
-            allocator=allocator,
-            workspace_limit=workspace_limit,
             checkpoint_nodes=checkpoint_nodes or (),
             trace=trace,
             budget=budget,
+            min_devices=min_devices,
             use_cache=not no_cache,
             progress=progress,
+            **on_devices,
         )
     output.print_result(result, as_json)
 
@@ -90,6 +88,7 @@ def analyze(
 @with_flag_groups
 def suggest(
     model: ModelFlags,
+    devices: DeviceFlags,
     batch_size: options.BatchSize = None,
     per_device_batch_size: options.PerDeviceBatchSize = None,
     max_batch: options.MaxBatch = False,
@@ -99,10 +98,7 @@ def suggest(
     exact: options.Exact = False,
     plan_path: options.Output = None,
     nodes_only: options.NodesOnly = False,
-    device: options.Device = None,
-    allocator: options.Allocator = None,
-    workspace_limit: options.WorkspaceLimit = None,
-    num_clones: options.NumClones = 1,
+    min_devices: options.MinDevices = False,
     no_cache: options.NoCache = False,
     as_json: options.Json = False,
     verbose: options.Verbose = False,
@@ -110,7 +106,7 @@ def suggest(
     """Find the plan that fits a budget at the least extra step time."""
     if nodes_only and as_json:
         raise InputError("--nodes-only and --json each take over standard output. Give one of them.")
-    request = model.request()
+    request, on_devices = model.request(), devices.keywords()
     from memplan.cli import output
     from memplan.cli.next_command import train_command
 
@@ -121,28 +117,27 @@ def suggest(
             request,
             batch_size=batch_size,
             per_device_batch_size=per_device_batch_size,
-            num_clones=num_clones,
-            device=device,
-            allocator=allocator,
-            workspace_limit=workspace_limit,
             budget=budget,
             max_batch=max_batch,
             max_overhead=max_overhead,
             time_limit_seconds=time_limit_seconds,
             exact=exact,
             output=plan_path,
+            min_devices=min_devices,
             use_cache=not no_cache,
             progress=progress,
+            **on_devices,
         )
     if nodes_only:
         output.print_node_list(result)
         return
     output.print_result(result, as_json)
     if not as_json and result.fits is not False:
-        flags: dict[str, object] = {"--device": device, "--allocator": allocator, "--plan": plan_path}
+        flags: dict[str, object] = {"--device": on_devices.get("device"), "--allocator": devices.allocator}
+        flags["--plan"] = plan_path
         if plan_path is None:
             flags |= {"--budget": budget, "--max-overhead": max_overhead, "--time-limit": time_limit_seconds}
-            flags["--workspace-limit"] = workspace_limit
+            flags["--workspace-limit"] = devices.workspace_limit
         output.print_next_step(plan_path, train_command(request, result, flags))
     raise typer.Exit(output.exit_status(result))
 
@@ -151,7 +146,9 @@ def suggest(
 @with_flag_groups
 def train(
     model: ModelFlags,
+    devices: DeviceFlags,
     run: RunFlags,
+    cluster: ClusterFlags,
     batch_size: options.BatchSize = None,
     per_device_batch_size: options.PerDeviceBatchSize = None,
     plan: options.Plan = None,
@@ -166,10 +163,6 @@ def train(
     tolerance: options.Tolerance = "5%",
     explain: options.Explain = False,
     seed: options.Seed = 0,
-    device: options.Device = None,
-    allocator: options.Allocator = None,
-    workspace_limit: options.WorkspaceLimit = None,
-    num_clones: options.NumClones = 1,
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -179,7 +172,7 @@ def train(
             "train runs one plan, so it takes --checkpoint-nodes once. "
             "Join the names with commas, or compare the sets with memplan analyze."
         )
-    request = model.request()
+    request, on_devices = model.request(), devices.keywords()
     from memplan.cli import output
 
     with output.working(verbose) as progress:
@@ -189,10 +182,6 @@ def train(
             request,
             batch_size=batch_size,
             per_device_batch_size=per_device_batch_size,
-            num_clones=num_clones,
-            device=device,
-            allocator=allocator,
-            workspace_limit=workspace_limit,
             plan=plan,
             checkpoint_nodes=checkpoint_nodes[0] if checkpoint_nodes else None,
             budget=budget,
@@ -206,9 +195,12 @@ def train(
             explain=explain,
             seed=seed,
             progress=progress,
+            **on_devices,
             **vars(run),
+            **vars(cluster),
         )
-    output.print_result(result, as_json)
+    if result.is_chief:
+        output.print_result(result, as_json)
     raise typer.Exit(output.exit_status(result))
 
 

@@ -48,6 +48,9 @@ class ModelFlags:
     regularization: Annotated[
         bool | None, Option(help="Whether the loss has the model's penalties.", show_default=False)
     ] = None
+    sync_bn: Annotated[
+        bool, Option("--sync-bn", help="Take batch norm's statistics over all replicas, not each one's.")
+    ] = False
     model_args: options.ModelArgs = None
     depth_multiplier: Annotated[float | None, Option(metavar="FACTOR", help="The width of mobilenet_v1.")] = (
         None
@@ -85,4 +88,5 @@ class ModelFlags:
             freeze_backbone=self.freeze_backbone,
             fine_tune_checkpoint=self.fine_tune_checkpoint or None,
             fine_tune_type=self.fine_tune_type,
+            sync_bn=self.sync_bn,
         )

@@ -25,7 +25,7 @@ def train_command(request: ModelRequest, result: Result, plan_flags: dict[str, o
         ("--fine-tune-type", request.fine_tune_type),
         *(("--model-arg", pair) for pair in request.model_args),
         ("--batch-size", result.batch_size),
-        ("--num-clones", result.num_clones if result.num_clones > 1 else None),
+        *result.spread.arguments,
         *plan_flags.items(),
     ]
     words = ["memplan", "train", request.source]
@@ -38,4 +38,5 @@ def train_command(request: ModelRequest, result: Result, plan_flags: dict[str, o
     ):
         if is_on is not None:
             words.append(f"--{name}" if is_on else f"--no-{name}")
+    words += ["--sync-bn"] * request.sync_bn
     return shlex.join(words)

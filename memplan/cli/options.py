@@ -48,7 +48,6 @@ PerDeviceBatchSize = Annotated[
     int | None,
     Option("--per-device-batch-size", metavar="N", help="Each clone's batch size, in place of --batch-size."),
 ]
-NumClones = Annotated[int, Option("--num-clones", metavar="N", help="Copies of the model, one a device.")]
 Device = Annotated[
     str | None,
     Option(
@@ -102,6 +101,10 @@ Budget = Annotated[
 ]
 MaxBatch = Annotated[
     bool, Option("--max-batch", help="Find the largest batch in the budget, with and without a plan.")
+]
+MinDevices = Annotated[
+    bool,
+    Option("--min-devices", help="Find how many devices the batch needs, with and without a plan."),
 ]
 MaxOverhead = Annotated[
     str | None,

@@ -14,10 +14,12 @@ from memplan.analyze.summary import summarise
 from memplan.analyze.target import parse_target
 from memplan.commands.batch import stated_batch_size
 from memplan.commands.graphs import GraphSource
+from memplan.commands.min_devices import fewest_devices
 from memplan.errors import InputError
 from memplan.progress import Progress
 from memplan.result import Result
 from memplan.sizes import Budget
+from memplan.spread import Spread
 from memplan.workload import ModelRequest
 
 
@@ -27,6 +29,9 @@ def analyze_model(
     batch_size: int | None = None,
     per_device_batch_size: int | None = None,
     num_clones: int = 1,
+    num_workers: int = 1,
+    num_ps_tasks: int = 0,
+    min_devices: bool = False,
     device: str | None = None,
     allocator: str | None = None,
     workspace_limit: str | int | None = None,
@@ -41,19 +46,25 @@ def analyze_model(
     `trace` is the record of a real step, which is set against the last of these.
     """
     progress = progress or Progress()
-    batch_size = stated_batch_size(batch_size, per_device_batch_size, num_clones)
+    spread = Spread(num_clones, num_workers, num_ps_tasks)
+    global_batch_size = batch_size
+    batch_size = stated_batch_size(batch_size, per_device_batch_size, spread)
     target = parse_target(budget)
     if target.budget == Budget():
         raise InputError("The lowest budget takes a search. Run `memplan suggest` with --budget min.")
     texts = [checkpoint_nodes] if isinstance(checkpoint_nodes, str) else checkpoint_nodes
     node_sets = [split_node_list(text) for text in texts]
     source = GraphSource(
-        model, num_clones, find_device(device, allocator, workspace_limit), use_cache, progress
+        model, spread, find_device(device, allocator, workspace_limit, num_clones), use_cache, progress
     )
     if trace is not None and source.is_cost_graph:
         raise InputError("A cost graph has no real step to compare a trace with. Leave out --trace.")
     if trace is not None and not Path(trace).expanduser().exists():
         raise InputError(f"The trace {trace} does not exist. Check the path.")
+
+    fewest = None
+    if min_devices:
+        fewest, source = fewest_devices(source, global_batch_size, target, progress)
 
     warnings: list[str] = []
     predictor = Predictor(source.graph(batch_size, warnings), source.device)
@@ -66,6 +77,7 @@ def analyze_model(
         shown.insert(1, plans.from_nodes([REFERENCE], REFERENCE))
     result = summarise("analyze", source.request.source, predictor, shown, goal.budget_bytes, warnings)
     result.fits = result.plans[-1 if compared else 0].fits
+    result.min_devices = fewest
     result.checkpoint_candidates = checkpoint_candidates(plans.planner)
     if trace is not None:
         runtime.start_tensorflow(1, use_gpus=False)

@@ -12,6 +12,7 @@ from memplan.commands.local import check_runnable, local_device
 from memplan.errors import InputError
 from memplan.files import check_writable
 from memplan.progress import Progress
+from memplan.spread import Spread
 from memplan.workload import ModelRequest
 
 
@@ -34,11 +35,11 @@ def calibrate_device(
     """Measures single ops on the local device. Without `output`, later commands here use the profile."""
     progress = progress or Progress()
     warnings: list[str] = []
-    batch_size = batch.stated_batch_size(batch_size, None, 1)
+    batch_size = batch.stated_batch_size(batch_size, None, Spread())
     own = []
     if model is not None:
         request = check_runnable(model)
-        own.append((request, batch.or_default(batch_size, request, 1, warnings)))
+        own.append((request, batch.or_default(batch_size, request, Spread(), warnings)))
     elif batch_size is not None:
         raise InputError("--batch-size applies to a model's convolutions. Name a MODEL, or leave it out.")
     found = local_device(device, Allocator.BFC, workspace_limit)  # only BFC records its allocations
@@ -59,7 +60,8 @@ def calibrate_device(
     check_writable(path)
 
     progress.stage("Starting TensorFlow")
-    (name,) = runtime.start_tensorflow(1, found.is_gpu, allocator=found.allocator)
+    runtime.import_tensorflow(1, found.is_gpu, allocator=found.allocator)
+    (name,) = runtime.local_devices(1, found.is_gpu)
     limit_bytes = found.workspace_limit_bytes
     runtime.set_workspace_limit(largest_workspace_limit_bytes(found) if limit_bytes is None else limit_bytes)
     from memplan.train.calibration import calibrate

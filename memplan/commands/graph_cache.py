@@ -15,6 +15,7 @@ from memplan.commands.dependencies import Dependencies, digest, exists, variable
 from memplan.errors import InputError
 from memplan.files import write_atomically
 from memplan.source_kind import SourceKind, classify_source, function_location
+from memplan.spread import Spread
 from memplan.workload import ModelRequest
 
 _MOST_ENTRIES = 200
@@ -34,7 +35,7 @@ def folder() -> Path:
 
 
 def key(
-    request: ModelRequest, batch_size: int, num_clones: int, on_gpus: bool, capability: float | None = None
+    request: ModelRequest, batch_size: int, spread: Spread, on_gpus: bool, capability: float | None = None
 ) -> str:
     files = [Path(os.environ.get("KERAS_HOME") or "~/.keras").expanduser() / "keras.json"]
     kind = classify_source(request.source)
@@ -53,7 +54,7 @@ def key(
     parts = (
         request,
         batch_size,
-        num_clones,
+        spread,
         on_gpus,
         capability,
         places,

@@ -10,41 +10,55 @@ from memplan.analyze.devices import Device
 from memplan.analyze.graph import Graph
 from memplan.commands import batch, graph_cache
 from memplan.commands.dependencies import Dependencies
+from memplan.commands.local import check_spread
 from memplan.errors import InputError
 from memplan.progress import Progress
 from memplan.recipes.find import find_recipe
-from memplan.source_kind import SourceKind, classify_source
+from memplan.source_kind import SourceKind, classify_source, holds_only_a_graph
+from memplan.spread import Spread
 from memplan.workload import ModelRequest
 
 if TYPE_CHECKING:
     from memplan.load.event_file import RecordedStep
     from memplan.load.step import LoadedModel
 
+# Logical CPU clones share a heap, so they are traced together. Otherwise one replica stands for all.
+_MOST_CLONES_TOGETHER = 4
+
 
 class GraphSource:
     def __init__(
-        self, model: ModelRequest | str, num_clones: int, device: Device, use_cache: bool, progress: Progress
+        self, model: ModelRequest | str, spread: Spread, device: Device, use_cache: bool, progress: Progress
     ) -> None:
         self.request = ModelRequest.of(model)
         self._kind = classify_source(self.request.source)
         find_recipe(self.request)  # a config's faults show before TensorFlow starts
         self.is_cost_graph = self._kind is SourceKind.COST_GRAPH
-        self.num_clones = num_clones
+        self.can_replicate = not holds_only_a_graph(self.request.source)
+        self.spread = spread
+        shares_heap = not device.is_gpu and spread.num_clones <= _MOST_CLONES_TOGETHER
+        self._traced_clones = spread.num_clones if shares_heap else 1
         self.device = device
         # Keras traces some layers in another way where it sees a GPU, so real ones serve if there are any.
-        self._use_gpus = device.local_gpus >= num_clones
+        self._use_gpus = device.local_gpus > 0
         self._use_cache = use_cache
         self._progress = progress
         self._dependencies = Dependencies()
-        if self._kind is SourceKind.EVENT_FILE and num_clones > 1:
+        check_spread(self.request, spread)
+        if self._kind is SourceKind.EVENT_FILE and spread != Spread():
             raise InputError(
-                "An event file holds one device's step. Leave out --num-clones, or give the model itself."
+                f"An event file holds one device's step. Leave out {spread.flags}, or give the model itself."
             )
+
+    def over(self, spread: Spread) -> "GraphSource":
+        if spread == self.spread:
+            return self
+        return GraphSource(self.request, spread, self.device, self._use_cache, self._progress)
 
     def graph(self, batch_size: int | None, warnings: list[str]) -> Graph:
         has_model_flags = self.request != ModelRequest(self.request.source)
         if self.is_cost_graph:
-            if batch_size is not None or self.num_clones > 1 or has_model_flags:
+            if batch_size is not None or self.spread != Spread() or has_model_flags:
                 warnings.append(
                     "A cost graph fixes its own sizes, so batch, clone and model flags do nothing."
                 )
@@ -55,12 +69,10 @@ class GraphSource:
                 warnings.append(
                     "An event file fixes its shapes, loss and optimizer, so model flags do nothing."
                 )
-        batch_size = batch.or_default(batch_size, self.request, self.num_clones, warnings)
+        batch_size = batch.or_default(batch_size, self.request, self.spread, warnings)
         if not self._use_cache:
             return self._trace(batch_size)
-        key = graph_cache.key(
-            self.request, batch_size, self.num_clones, self._use_gpus, self.device.capability
-        )
+        key = graph_cache.key(self.request, batch_size, self.spread, self._use_gpus, self.device.capability)
         graph = graph_cache.read(key)
         if graph is None:
             with self._dependencies.recording():
@@ -81,7 +93,9 @@ class GraphSource:
     def devices(self) -> list[str]:
         """Asking for them starts TensorFlow."""
         self._progress.stage("Starting TensorFlow")
-        devices = runtime.start_tensorflow(self.num_clones, self._use_gpus, may_use_cpus=True)
+        devices = runtime.start_tensorflow(
+            self._traced_clones, self._use_gpus, may_use_cpus=True, logical_cpus=_MOST_CLONES_TOGETHER
+        )
         self._progress.stage(f"Loading {self.request.source}")
         return devices
 
@@ -90,7 +104,7 @@ class GraphSource:
         devices = self.devices
         from memplan.load.step import LoadedModel
 
-        return LoadedModel(self.request, devices)
+        return LoadedModel(self.request, devices, spread=self.spread)
 
     @cached_property
     def _recorded(self) -> "RecordedStep":

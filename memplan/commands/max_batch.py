@@ -1,6 +1,7 @@
 """The largest batch in a budget. Each answer is confirmed on its own trace, and so is the next size up."""
 
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from memplan.analyze.plan import REFERENCE, Plans
@@ -11,8 +12,8 @@ from memplan.errors import InputError
 from memplan.progress import Progress
 from memplan.result import MaxBatch
 
-_FIRST_SIZE = 8
-_LARGEST_SIZE = 1 << 40
+FIRST_SIZE = 8
+_ALL_SIZES = range(1, 1 << 40)
 _GUESSES = 8  # after these, every other step halves the range, in case the need is far from a line
 
 
@@ -22,19 +23,19 @@ def largest_batches(source: GraphSource, target: Target, progress: Progress) -> 
 
     @cache
     def plans(per_device: int) -> Plans:
-        return Plans(Predictor(source.graph(per_device * source.num_clones, []), source.device))
+        return Plans(Predictor(source.graph(per_device * source.spread.num_replicas, []), source.device))
 
-    first = plans(_FIRST_SIZE).predictor
+    first = plans(FIRST_SIZE).predictor
     without_plan = largest_within(
         lambda size: plans(size).baseline.prediction.required_bytes,
         goal.budget_bytes,
-        _FIRST_SIZE,
+        FIRST_SIZE,
         first.resident_bytes,
     )
     at_best = largest_within(
         lambda size: plans(size).baseline.prediction.peak.predicted_bytes,
         goal.budget_bytes,
-        max(without_plan + 1, _FIRST_SIZE),
+        max(without_plan + 1, FIRST_SIZE),
         first.resident_bytes,
         known_to_fit=without_plan,
     )
@@ -43,7 +44,7 @@ def largest_batches(source: GraphSource, target: Target, progress: Progress) -> 
         with_reference = largest_within(
             lambda size: plans(size).from_nodes([REFERENCE], REFERENCE).prediction.required_bytes,
             goal.budget_bytes,
-            _FIRST_SIZE,
+            FIRST_SIZE,
             first.resident_bytes,
         )
     known_to_fit = max(without_plan, with_reference if target.max_overhead is None else 0)
@@ -54,7 +55,7 @@ def largest_batches(source: GraphSource, target: Target, progress: Progress) -> 
         first.resident_bytes,
         known_to_fit,
     )
-    clones = source.num_clones
+    clones = source.spread.num_replicas
     return MaxBatch(
         without_plan=without_plan * clones,
         without_plan_at_best=at_best * clones,
@@ -64,22 +65,29 @@ def largest_batches(source: GraphSource, target: Target, progress: Progress) -> 
 
 
 def largest_within(
-    need_bytes: Callable[[int], int], budget_bytes: int, size: int, fixed_bytes: int, known_to_fit: int = 0
+    need_bytes: Callable[[int], int],
+    budget_bytes: int,
+    size: int,
+    fixed_bytes: int,
+    known_to_fit: int = 0,
+    sizes: Sequence[int] = _ALL_SIZES,
 ) -> int:
-    """A size that fits while the next does not, or `known_to_fit`. Each call of `need_bytes` is slow.
+    """One of the rising `sizes` that fits while the next does not, or `known_to_fit`.
 
-    The need is close to a line from `fixed_bytes` at size 0, which gives each next guess.
+    Each call of `need_bytes` is slow. The need is close to a line from `fixed_bytes` at size 0, which
+    gives each next guess.
     """
-    low, high = known_to_fit, _LARGEST_SIZE
-    tried = 0
+    low, high = bisect_right(sizes, known_to_fit) - 1, len(sizes)
+    guess, tried = bisect_right(sizes, size) - 1, 0
     while high - low > 1:
-        needed_bytes = need_bytes(size)
-        low, high = (size, high) if needed_bytes <= budget_bytes else (low, size)
+        at = min(max(guess, low + 1), high - 1)
+        needed_bytes = need_bytes(sizes[at])
+        low, high = (at, high) if needed_bytes <= budget_bytes else (low, at)
         tried += 1
-        guess = size * (budget_bytes - fixed_bytes) // max(needed_bytes - fixed_bytes, 1)
+        size = sizes[at] * (budget_bytes - fixed_bytes) // max(needed_bytes - fixed_bytes, 1)
+        guess = bisect_right(sizes, size) - 1
         if tried >= _GUESSES and tried % 2 == 0:
-            guess = 2 * low if high == _LARGEST_SIZE else (low + high) // 2
-        size = min(max(guess, low + 1), high - 1)
-    if high == _LARGEST_SIZE:
+            guess = 2 * low + 1 if high == len(sizes) else (low + high) // 2
+    if high == len(_ALL_SIZES):
         raise InputError("This step's memory does not grow with its batch size. Leave out --max-batch.")
-    return low
+    return sizes[low] if low >= 0 else 0

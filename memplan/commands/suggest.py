@@ -12,11 +12,13 @@ from memplan.analyze.target import Target, parse_target
 from memplan.commands.batch import stated_batch_size
 from memplan.commands.graphs import GraphSource
 from memplan.commands.max_batch import largest_batches
+from memplan.commands.min_devices import fewest_devices
 from memplan.errors import InputError
 from memplan.files import check_writable
 from memplan.progress import Progress
 from memplan.result import Result
 from memplan.sizes import Budget
+from memplan.spread import Spread
 from memplan.workload import ModelRequest
 
 
@@ -26,6 +28,9 @@ def suggest_plan(
     batch_size: int | None = None,
     per_device_batch_size: int | None = None,
     num_clones: int = 1,
+    num_workers: int = 1,
+    num_ps_tasks: int = 0,
+    min_devices: bool = False,
     device: str | None = None,
     allocator: str | None = None,
     workspace_limit: str | int | None = None,
@@ -40,10 +45,12 @@ def suggest_plan(
 ) -> Result:
     """Finds the cheapest plan in the budget. Where none fits, `fits` is false and nothing is saved."""
     progress = progress or Progress()
-    batch_size = stated_batch_size(batch_size, per_device_batch_size, num_clones)
+    spread = Spread(num_clones, num_workers, num_ps_tasks)
+    global_batch_size = batch_size
+    batch_size = stated_batch_size(batch_size, per_device_batch_size, spread)
     target = parse_target(budget, max_overhead, time_limit_seconds)
     source = GraphSource(
-        model, num_clones, find_device(device, allocator, workspace_limit), use_cache, progress
+        model, spread, find_device(device, allocator, workspace_limit, num_clones), use_cache, progress
     )
     device_bytes = source.device.memory_bytes
     if output is not None:
@@ -52,12 +59,17 @@ def suggest_plan(
 
     if source.is_cost_graph and device is None and target.budget is None and max_overhead is not None:
         target = replace(target, budget=Budget())  # this machine's memory is nothing to a cost graph
-    largest = None
+    largest = fewest = None
+    if min_devices and max_batch:
+        raise InputError("--min-devices takes the batch size that --max-batch finds. Give one of them.")
+    if min_devices or max_batch:
+        target = replace(target, budget=target.budget or Budget(device_bytes))
+    if min_devices:
+        fewest, source = fewest_devices(source, global_batch_size, target, progress)
     if max_batch:
         _check_max_batch(source, batch_size, target)
-        target = Target(target.budget or Budget(device_bytes), target.max_overhead, time_limit_seconds)
         largest = largest_batches(source, target, progress)
-        batch_size = largest.with_plan or num_clones
+        batch_size = largest.with_plan or spread.num_replicas
 
     warnings: list[str] = []
     predictor = Predictor(source.graph(batch_size, warnings), source.device)
@@ -75,7 +87,7 @@ def suggest_plan(
         result.plans[-2].fits = None  # the smallest list has no budget to meet
     result.max_overhead = target.max_overhead
     result.curve = found.curve
-    result.max_batch = largest
+    result.max_batch, result.min_devices = largest, fewest
     result.search_seconds = found.seconds
     if output is not None and result.fits:
         save_plan(output, source.request.source, predictor, found.full, goal)

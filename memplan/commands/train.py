@@ -1,14 +1,15 @@
 """`memplan train`."""
 
-import sys
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from memplan import runtime
 from memplan.analyze.choice import PlanChoice
 from memplan.analyze.devices import Allocator
+from memplan.cluster.find import ClusterOptions, find_cluster
 from memplan.commands import batch
-from memplan.commands.local import check_runnable, local_device
+from memplan.commands.local import check_runnable, check_spread
+from memplan.commands.tasks import run_task, serve_task, task_device
 from memplan.errors import InputError
 from memplan.progress import Progress
 from memplan.recipes.find import find_recipe
@@ -16,6 +17,7 @@ from memplan.recipes.recipe import FineTuneType, Recipe
 from memplan.recipes.schedule import parse_schedule
 from memplan.result import Result
 from memplan.sizes import MIB, format_size, parse_fraction, parse_size
+from memplan.spread import Spread
 from memplan.train.data_location import Keyword, locate_training_data, locate_validation_data
 from memplan.train.logdir import checkpoint_folders, checkpoint_prefix, holding
 from memplan.train.settings import RunOptions, Settings
@@ -31,6 +33,8 @@ def train_model(
     batch_size: int | None = None,
     per_device_batch_size: int | None = None,
     num_clones: int = 1,
+    num_workers: int | None = None,
+    num_ps_tasks: int | None = None,
     device: str | None = None,
     allocator: str | None = None,
     workspace_limit: str | int | None = None,
@@ -51,16 +55,35 @@ def train_model(
 ) -> Result:
     """Trains under a plan and checks each peak. Where no plan fits, `fits` is false and nothing runs.
 
-    `options` are the fields of `RunOptions`.
+    `options` are the fields of `RunOptions` and `ClusterOptions`. In a cluster every task calls this, and
+    every task gets the chief's result.
     """
-    progress, run_options = progress or Progress(), RunOptions(**options)
-    request = check_runnable(model)
-    recipe = find_recipe(request)
+    placement = {
+        field.name: options.pop(field.name) for field in fields(ClusterOptions) if field.name in options
+    }
+    progress, run_options, request = progress or Progress(), RunOptions(**options), ModelRequest.of(model)
+    cluster = find_cluster(ClusterOptions(**placement), num_workers, num_ps_tasks, request.evaluates_only)
+    spread = (
+        Spread(num_clones)
+        if cluster is None
+        else Spread(num_clones, len(cluster.workers), len(cluster.servers))
+    )
+    check_spread(request, spread)
+    if spread.is_asynchronous and (explain or run_options.trace_step):
+        raise InputError("--explain and --trace-step cannot see into an asynchronous worker. Leave them out.")
     choice = PlanChoice(plan, checkpoint_nodes, budget, max_overhead, time_limit_seconds)
+    limit_bytes = None if memory_limit is None else _limit_bytes(memory_limit)
+    found = choice.with_stored_settings(task_device(cluster, num_clones, device, allocator, workspace_limit))
+    if cluster is not None and spread.is_asynchronous and not cluster.is_chief:
+        return serve_task(cluster, found, limit_bytes, progress)
+
+    check_runnable(request)
+    is_chief = cluster is None or cluster.is_chief
+    recipe = find_recipe(request)
     warnings: list[str] = []
-    batch_size = batch.stated_batch_size(batch_size, per_device_batch_size, num_clones)
-    batch_size = batch.or_default(batch_size or choice.stored_batch_size, request, num_clones, warnings)
-    choice.check_batch(batch_size, num_clones)
+    batch_size = batch.stated_batch_size(batch_size, per_device_batch_size, spread)
+    batch_size = batch.or_default(batch_size or choice.stored_batch_size, request, spread, warnings)
+    choice.check_batch(batch_size, spread)
     if steps is not None and steps < 1:
         raise InputError(f"--steps must be at least 1, not {steps}.")
     if not 0 <= seed <= _LARGEST_SEED:
@@ -68,7 +91,6 @@ def train_model(
     run_options.check(has_logdir=logdir is not None)
     parse_schedule(request.learning_rate_schedule, request.learning_rate)
     folder = None if logdir is None else Path(logdir).expanduser()
-    found = choice.with_stored_settings(local_device(device, allocator, workspace_limit))
     region_bytes = None
     if found.allocator is Allocator.GROWTH and choice.fixed_budget_bytes is not None:
         region_bytes = 1 << max(choice.fixed_budget_bytes - 1, _SMALLEST_LIMIT_BYTES).bit_length()
@@ -78,27 +100,30 @@ def train_model(
         recipe=recipe,
         options=run_options,
         batch_size=batch_size,
+        spread=spread,
         device=found,
-        limit_bytes=None if memory_limit is None else _limit_bytes(memory_limit),
+        limit_bytes=limit_bytes,
         region_bytes=region_bytes,
         last_step=steps or (None if request.evaluates_only else recipe.steps),
         data=location,
-        validation_data=locate_validation_data(
-            run_options.validation_data, data, recipe.validation_records, warnings
-        ),
-        fine_tune_prefix=_fine_tune_prefix(request, recipe, folder, location is Keyword.SYNTHETIC, warnings),
+        validation_data=Keyword.NONE,
+        fine_tune_prefix=None,
         tolerance=parse_fraction(tolerance, "--tolerance"),
         explain=explain,
         seed=seed,
         logdir=folder,
     )
-
+    if not is_chief:
+        return run_task(settings.for_other_workers(), cluster, choice, warnings, progress)
+    settings = replace(
+        settings,
+        validation_data=locate_validation_data(
+            run_options.validation_data, data, recipe.validation_records, warnings
+        ),
+        fine_tune_prefix=_fine_tune_prefix(request, recipe, folder, location is Keyword.SYNTHETIC, warnings),
+    )
     with holding(folder, is_exclusive=not request.evaluates_only):
-        progress.stage("Starting TensorFlow")
-        devices = _start_tensorflow(settings, num_clones)
-        from memplan.train.run import train
-
-        return train(settings, devices, choice, warnings, progress)
+        return run_task(settings, cluster, choice, warnings, progress)
 
 
 def _fine_tune_prefix(
@@ -132,19 +157,3 @@ def _limit_bytes(memory_limit: str | int) -> int:
             f"Give at least {format_size(_SMALLEST_LIMIT_BYTES)}, with a unit, such as 520MiB."
         )
     return limit_bytes // MIB * MIB  # TensorFlow takes whole MiB
-
-
-def _start_tensorflow(settings: Settings, num_clones: int) -> list[str]:
-    device, limit_bytes = settings.device, settings.limit_bytes
-    if device.is_gpu and device.allocator is Allocator.GROWTH:
-        # A GPU's first op would pin a small first region, so the one region is set as a limit instead.
-        if settings.region_bytes is not None:
-            limit_bytes = min(settings.region_bytes, limit_bytes or device.memory_bytes)
-        return runtime.start_tensorflow(num_clones, True, limit_bytes, Allocator.BFC)
-    if device.is_gpu:
-        return runtime.start_tensorflow(num_clones, True, limit_bytes, device.allocator)
-    if settings.limit_bytes is not None:
-        runtime.configure(cpu_memory_limit=settings.limit_bytes * num_clones)
-    else:
-        runtime.configure(cpu_memory_limit=None if "tensorflow" in sys.modules else runtime.cpu_limit_bytes())
-    return runtime.start_tensorflow(num_clones, use_gpus=False)

@@ -22,6 +22,15 @@ class CapturedStep:
     function: Any  # the concrete function as traced, which is the baseline
     graph_def: Any  # optimised; node i is graph.ops[i]
     graph: Graph
+    update: "CapturedStep | None" = None  # the parameter servers' part
+
+    @property
+    def variable_handles(self) -> dict[str, Any]:
+        """By the name of their op."""
+        graph = self.graph
+        names = {graph.ops[tensor.producer].name for tensor in graph.tensors if tensor.is_handle}
+        captures = self.function.graph.captures
+        return {inner.op.name: outer for outer, inner in captures if inner.op.name in names}
 
 
 def capture_step(

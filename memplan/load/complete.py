@@ -19,7 +19,7 @@ from memplan.load.inputs import example_ranks, resolve_inputs
 from memplan.load.keras_file import load_weights
 from memplan.load.losses import choose_loss, label_field, losses_by_output, named_loss
 from memplan.load.optimizers import resolve_optimizer
-from memplan.load.update import Update, drop_regularizers, freeze_backbone
+from memplan.load.update import Update, drop_regularizers, freeze_backbone, synchronise_batch_norm
 from memplan.load.user_function import describe_failure
 from memplan.models.scoped import ScopedModel
 from memplan.models.segmenter import Segmenter
@@ -87,6 +87,8 @@ def complete_workload(
         workload = _with_model(workload, model)
     if not (recipe.regularization if request.regularization is None else request.regularization):
         drop_regularizers(model)
+    if request.sync_bn:
+        synchronise_batch_norm(model, warnings)
     if not (model.trainable_variables or request.evaluates_only):
         raise InputError(f"The model {model.name} has no trainable weights. Unfreeze some of its layers.")
     if _overrides(model, "train_step"):

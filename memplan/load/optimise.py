@@ -25,7 +25,7 @@ def optimise(traced: TracedStep, devices: Sequence[str], capability: float | Non
     config = tensorflow_private.runtime_config()
     rewrites = config.graph_options.rewrite_options
     rewrites.memory_optimization = rewrites.NO_MEM_OPT  # it would swap and recompute on its own
-    rewrites.min_graph_nodes = -1
+    rewrites.min_graph_nodes, rewrites.disable_meta_optimizer = -1, False
     rewrites.function_optimization = rewrites.ON
     all_devices = sorted({*devices, *(node.device for node in graph_def.node)})
     optimised = tensorflow_private.run_grappler(graph_def, traced.keep, config, all_devices, capability)

@@ -16,6 +16,7 @@ from memplan.load.calls import CALL_TYPES
 from memplan.load.nodes import control_inputs, data_inputs, port_of, producer_name
 from memplan.load.provenance import SOURCE_TYPES, Provenance, layer_of
 from memplan.load.traced import TracedStep
+from memplan.spread import Spread
 
 # Ops that run a graph of their own, whose memory the step's graph does not show.
 _OPAQUE_TYPES = CALL_TYPES.union(
@@ -79,6 +80,7 @@ def build_graph(
         tensors=tuple(tensors),
         fetches=tuple(map(tensor_of, step.fetches)),
         num_clones=len(devices),
+        spread=Spread(len(devices)),
         renamed=provenance.renamed(index_of),
         collection=tuple(entry.name for entry in traced.get_collection("checkpoints")),
         versions=f"tensorflow {tf.__version__}, keras {keras.__version__}",

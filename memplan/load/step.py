@@ -1,5 +1,6 @@
 """Traces a workload's whole training step: forward, loss, gradients and update, on every clone."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -9,38 +10,47 @@ import keras
 import tensorflow as tf
 
 from memplan.errors import InputError, summarize
-from memplan.load import tensorflow_private
 from memplan.load.capture import CapturedStep, capture_step
 from memplan.load.complete import CompleteWorkload, with_fresh_optimizer
 from memplan.load.evaluation import evaluate
+from memplan.load.private_strategies import Workers, mirrored_strategy
+from memplan.load.server_update import capture_update
 from memplan.load.sources import load_workload
 from memplan.load.update import NoGradientError
 from memplan.models.scoped import ScopedModel
 from memplan.models.segmenter import Segmenter
+from memplan.spread import Spread
 from memplan.workload import ModelRequest
-
-# Each gradient is reduced alone and in place. A pack would hold its gradients twice and delay their updates.
-_ALL_REDUCE_PACK_BYTES = 1
 
 
 class LoadedModel:
     """A workload with a clone on each device."""
 
-    def __init__(self, request: ModelRequest, devices: Sequence[str], seed: int = 0) -> None:
+    def __init__(
+        self,
+        request: ModelRequest,
+        devices: Sequence[str],
+        seed: int = 0,
+        spread: Spread | None = None,
+        workers: Workers | None = None,
+    ) -> None:
+        """Where `spread` has replicas beyond the devices and `workers` has none, the step cannot run."""
         # Keras numbers unnamed layers as it goes, and node names must not depend on what was loaded before.
         keras.utils.clear_session(free_memory=False)
         keras.utils.set_random_seed(seed)
         self._devices = devices
-        self._strategy = _make_strategy(devices)
+        self._spread = spread or Spread(len(devices))
+        self._strategy = workers or _make_strategy(devices, self._spread)
         with self._strategy.scope():
             self.workload = load_workload(request)
 
     def trace(self, batch_size: int, imagined_capability: float | None = None) -> CapturedStep:
         """The traced function takes one `(inputs, labels)` for each clone, and returns each clone's scalars.
 
-        Those are `loss`, and where there are any, `loss/TERM` and `gradient_norm`.
+        Those are `loss`, and where there are any, `loss/TERM` and `gradient_norm`. An asynchronous worker's
+        step changes no weight, and returns the gradients after its scalars.
         """
-        specs = [_batch_spec(self.workload, batch_size // len(self._devices))] * len(self._devices)
+        specs = [_batch_spec(self.workload, batch_size // self._spread.num_replicas)] * len(self._devices)
         try:
             function = self._traced_step(specs)
         except NoGradientError as error:
@@ -55,14 +65,17 @@ class LoadedModel:
         captured = capture_step(
             function, self._devices, _layer_names(model), slot_handles, imagined_capability
         )
+        update = capture_update(model, captured, self._devices[0]) if self._spread.is_asynchronous else None
         graph = dataclasses.replace(
             captured.graph,
             batch_size=batch_size,
+            spread=self._spread,
+            update=None if update is None else update.graph,
             trainable_parameters=sum(math.prod(weight.shape) for weight in model.trainable_weights),
             reference_nodes=tuple(model.reference_nodes) if isinstance(model, ScopedModel) else (),
             warnings=(*self.workload.warnings, *captured.graph.warnings),
         )
-        return dataclasses.replace(captured, graph=graph)
+        return dataclasses.replace(captured, graph=graph, update=update)
 
     def trace_evaluation(
         self, workload: CompleteWorkload, batch_size: int, names: Sequence[str]
@@ -77,11 +90,11 @@ class LoadedModel:
         return capture_step(function, self._devices[:1])
 
     def _traced_step(self, specs: Sequence[Any]) -> Any:
-        workload, strategy = self.workload, self._strategy
+        workload, strategy, spread = self.workload, self._strategy, self._spread
         model, optimizer = workload.model, workload.model.optimizer
         unreached: list[Any] = []
 
-        def clone_step(inputs: Any, labels: Any) -> dict[str, Any]:
+        def clone_step(inputs: Any, labels: Any) -> Any:
             if optimizer is None:
                 return _losses(model, inputs, labels, training=False)
             with tf.GradientTape() as tape:
@@ -90,17 +103,25 @@ class LoadedModel:
             weights = model.trainable_weights
             gradients = tape.gradient(scaled_loss, weights)
             unreached[:] = [weight for weight, each in zip(weights, gradients, strict=True) if each is None]
-            return losses if unreached else losses | workload.update.apply(optimizer, gradients, weights)
+            if unreached:
+                return losses
+            gradients, logged = workload.update.prepare(optimizer, gradients)
+            if spread.is_asynchronous:
+                return losses | logged, gradients
+            optimizer.apply_gradients(zip(gradients, weights, strict=True))
+            return losses | logged
 
         def train_step(*clone_batches: Any) -> Any:
-            if len(clone_batches) == 1:
-                return (clone_step(*clone_batches[0]),)
+            if spread.num_replicas == 1:
+                outputs = clone_step(*clone_batches[0])
+                return outputs if spread.is_asynchronous else (outputs,)
             inputs, labels = strategy.experimental_distribute_values_from_function(
-                lambda context: clone_batches[context.replica_id_in_sync_group]
+                lambda context: clone_batches[context.replica_id_in_sync_group % len(clone_batches)]
             )
             return strategy.experimental_local_results(strategy.run(clone_step, args=(inputs, labels)))
 
-        function = _concrete(train_step, specs)
+        with strategy.together() if isinstance(strategy, Workers) else contextlib.nullcontext():
+            function = _concrete(train_step, specs)
         if unreached:
             raise NoGradientError(unreached)
         return function
@@ -121,12 +142,11 @@ class LoadedModel:
             )
 
 
-def _make_strategy(devices: Sequence[str]) -> Any:
-    if len(devices) == 1:
-        return tf.distribute.get_strategy()
-    strategy = tf.distribute.MirroredStrategy(list(devices))
-    tensorflow_private.set_all_reduce_pack_bytes(strategy, _ALL_REDUCE_PACK_BYTES)
-    return strategy
+def _make_strategy(devices: Sequence[str], spread: Spread) -> Any:
+    if spread.num_replicas > len(devices):
+        no_cluster = tf.distribute.cluster_resolver.SimpleClusterResolver(tf.train.ClusterSpec({}))
+        return Workers(no_cluster, lambda: devices, spread.num_replicas // len(devices))
+    return mirrored_strategy(devices) if len(devices) > 1 else tf.distribute.get_strategy()
 
 
 def _losses(model: Any, inputs: Any, labels: Any, training: bool) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Every use of an interface that TensorFlow does not make public."""
+"""Every use of an interface that TensorFlow does not make public, but for `private_strategies`."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -108,17 +108,6 @@ def flat_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def structured_outputs(function: Any, tensors: Sequence[Any]) -> Any:
     return function.function_type.pack_output(list(tensors))
-
-
-def set_all_reduce_pack_bytes(strategy: Any, pack_bytes: int) -> None:
-    """MirroredStrategy has no public way to set this for the all-reduce inside an optimizer."""
-    options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=pack_bytes)
-    strategy.extended._communication_options = strategy.extended._communication_options.merge(options)
-
-
-def skip_all_reduce(optimizer: Any) -> None:
-    """For gradients that are summed over the clones already. Keras 3 has no argument for that."""
-    getattr(optimizer, "inner_optimizer", optimizer)._all_reduce_sum_gradients = list
 
 
 def parse_event(data: bytes) -> Any:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from memplan.errors import InputError
-from memplan.load import tensorflow_private
+from memplan.load import private_strategies
 from memplan.models.scoped import ScopedModel
 
 
@@ -41,21 +42,63 @@ def drop_regularizers(layer: Any) -> None:
         drop_regularizers(inner)
 
 
+def synchronise_batch_norm(model: Any, warnings: list[str]) -> None:
+    layers = [
+        layer
+        for layer in model._flatten_layers()  # `layers` leaves out those inside a custom layer
+        if isinstance(layer, keras.layers.BatchNormalization)
+    ]
+    for layer in layers:
+        layer.synchronized = True
+    if isinstance(model, ScopedModel):
+        model.synchronises_batch_norm = True
+    elif not layers:
+        warnings.append("--sync-bn has no effect, since the model has no BatchNormalization layer.")
+
+
 @dataclass(frozen=True)
 class Update:
     clip_norm: float | None = None  # infinite to measure the global norm without clipping
 
-    def apply(self, optimizer: Any, gradients: Sequence[Any], weights: Sequence[Any]) -> dict[str, Any]:
-        """Takes the gradients of the scaled loss, and returns what there is to log."""
+    def prepare(self, optimizer: Any, gradients: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The gradients of the scaled loss, summed over the replicas and clipped, and what there is to log.
+
+        Keras would clip each replica's share before it adds them up.
+        """
+        private_strategies.skip_all_reduce(optimizer)
+        gradients = _summed(gradients)
         if self.clip_norm is None:
-            optimizer.apply_gradients(zip(gradients, weights, strict=True))
-            return {}
-        # Keras would clip each clone's share before it adds them up.
-        gradients = tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, gradients)
+            return gradients, {}
         scale = optimizer.scale_loss(1.0)
         norm = tf.linalg.global_norm(gradients)
         if self.clip_norm < math.inf:
             gradients, _ = tf.clip_by_global_norm(gradients, self.clip_norm * scale, norm)
-        tensorflow_private.skip_all_reduce(optimizer)
-        optimizer.apply_gradients(zip(gradients, weights, strict=True))
-        return {"gradient_norm": norm / scale}
+        return gradients, {"gradient_norm": norm / scale}
+
+
+def _summed(gradients: Sequence[Any]) -> list[Any]:
+    replica = tf.distribute.get_replica_context()
+    if replica.num_replicas_in_sync == 1:
+        return list(gradients)
+    parts = [_among_all_rows(each) if isinstance(each, tf.IndexedSlices) else each for each in gradients]
+    return [
+        tf.IndexedSlices(*total, gradient.dense_shape) if isinstance(total, tuple) else total
+        for gradient, total in zip(gradients, replica.all_reduce("SUM", parts), strict=True)
+    ]
+
+
+def _among_all_rows(gradient: Any) -> tuple[Any, Any]:
+    """An embedding's rows and their indices, with zeros in the places of the other replicas' rows.
+
+    Adding these up joins them in tensors of a known size, which TensorFlow's own gathering does not.
+    """
+    replica = tf.distribute.get_replica_context()
+    before = tf.get_static_value(replica.replica_id_in_sync_group)
+    places = tf.constant([[before, replica.num_replicas_in_sync - 1 - before]], tf.int32)
+    values, indices = (
+        tf.pad(
+            part, tf.pad(places * (part.shape[0] or tf.shape(part)[0]), [[0, part.shape.rank - 1], [0, 0]])
+        )
+        for part in (gradient.values, tf.cast(gradient.indices, tf.int64))
+    )
+    return values, indices

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from memplan.models import compression
+from memplan.models.synchronised import synchronised_batch_norm
 from memplan.recipes.model_options import Pruning
 
 _SMALLEST_EPSILON = 1.001e-5  # that cuDNN takes
@@ -43,6 +44,7 @@ class ScopedModel(keras.Model):  # type: ignore[misc]
     """It takes pixels from 0 to 255."""
 
     backbone_scope = ""
+    synchronises_batch_norm = False
     reference_nodes: tuple[str, ...] = ()  # the checkpoint nodes that its users picked by hand
 
     def __init__(
@@ -87,6 +89,9 @@ class ScopedModel(keras.Model):  # type: ignore[misc]
         kernels = (path for path in self.weights_by_path() if path.endswith("weights"))
         layers = {path.rpartition("/")[0] for path in kernels}
         return layers | {path.rpartition("/")[0] for path in layers if "/" in path}
+
+    def prunes_at(self, step: int) -> bool:
+        return self.pruning is not None and self.pruning.sparsity_to_set(step) is not None
 
     def before_step(self, step: int) -> None:
         """Changes variables in place, so that the heap keeps its layout."""
@@ -221,14 +226,15 @@ class Net:
                 self._variance(path, channels),
             )
             learns = learns and self._updates
-            x, *statistics = tf.compat.v1.nn.fused_batch_norm(
-                x,
-                gamma,
-                beta,
-                *((None, None) if learns else moving),
-                epsilon=max(norm.epsilon, _SMALLEST_EPSILON),
-                is_training=learns,
-            )
+            epsilon = max(norm.epsilon, _SMALLEST_EPSILON)
+            has_peers = tf.distribute.get_strategy().num_replicas_in_sync > 1
+            if learns and has_peers and self._model.synchronises_batch_norm:
+                x, *statistics = synchronised_batch_norm(x, gamma, beta, epsilon)
+            else:
+                given = (None, None) if learns else moving
+                x, *statistics = tf.compat.v1.nn.fused_batch_norm(
+                    x, gamma, beta, *given, epsilon=epsilon, is_training=learns
+                )
             if learns:
                 for average, value in zip(moving, statistics, strict=True):
                     self._track(average, value, norm.decay)

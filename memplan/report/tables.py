@@ -94,6 +94,12 @@ def curve(page: Page, result: Result) -> None:
     page.table("Memory against time", ["Required", "Predicted peak", "Overhead"], rows)
 
 
+def servers(page: Page, result: Result) -> None:
+    rows = [[each.device, format_size(each.resident_bytes), predicted_peak(each)] for each in result.servers]
+    header = ["Server", "Weights and state", "Predicted peak"]
+    page.table("Parameter servers (in main memory)", header, rows, {"Server"})
+
+
 def measurements(page: Page, result: Result) -> None:
     rows = [
         [

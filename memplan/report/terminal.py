@@ -23,6 +23,8 @@ def render(result: Result, console: Console) -> None:
         _suggestion(page, result)
     else:
         _training(page, result)
+    if not result.measurements:
+        tables.servers(page, result)
     if result.trace:
         trace.comparison(page, result.trace)
     if result.warnings:
@@ -51,6 +53,7 @@ def _analysis(page: Page, result: Result) -> None:
     baseline = result.plans[0]
     _verdict(page, result, f"{_peak_verdict(baseline, baseline.fits)} without a plan.", baseline.fits)
     page.say(f"The step {wording.need(baseline, result.budget_bytes)}.")
+    _limits(page, result)
     tables.categories(page, baseline)
     tables.layers(page, baseline)
     tables.tensors(page, baseline)
@@ -63,7 +66,7 @@ def _nothing_fits(page: Page, result: Result) -> None:
     _verdict(page, result, verdict, is_good=False)
     for sentence in [*reasons, wording.what_to_try(result)]:
         page.say(sentence)
-    _max_batch(page, result)
+    _limits(page, result)
     tables.categories(page, result.plans[-1])
     tables.tensors(page, result.plans[-1])
     tables.plans(page, result)
@@ -77,14 +80,16 @@ def _suggestion(page: Page, result: Result) -> None:
     )
     page.say(f"The plan {wording.need(plan, result.budget_bytes)}.")
     page.say(f"Without a plan the peak is {wording.predicted_peak(baseline)}.")
-    _max_batch(page, result)
+    _limits(page, result)
     _search(page, result)
     tables.plans(page, result)
     tables.curve(page, result)
     _node_list(page, result)
 
 
-def _max_batch(page: Page, result: Result) -> None:
+def _limits(page: Page, result: Result) -> None:
+    if result.min_devices:
+        page.say(wording.devices_needed(result))
     if result.max_batch:
         with_plan, without_plan = result.max_batch.with_plan, result.max_batch.without_plan
         at_best = result.max_batch.without_plan_at_best

@@ -1,6 +1,6 @@
 """The sentences that reports, errors and the progress display share."""
 
-from memplan.result import FineTuning, Measurement, PlanReport, Result, Validation
+from memplan.result import FineTuning, Measurement, PlanReport, Result, ServerReport, Validation
 from memplan.sizes import format_size, size_argument
 
 _MOST_NAMES = 6
@@ -15,7 +15,7 @@ def percent(share: float) -> str:
     return f"{share:.1%}" if 0.0005 <= abs(share) < 0.0995 else f"{share:z.0%}"
 
 
-def predicted_peak(prediction: PlanReport | Measurement) -> str:
+def predicted_peak(prediction: PlanReport | Measurement | ServerReport) -> str:
     low, high = map(format_size, prediction.predicted_range_bytes or (prediction.predicted_peak_bytes,) * 2)
     return low if low == high else f"{low} to {high}"
 
@@ -26,11 +26,28 @@ def extra_time(plan: PlanReport) -> str:
     return f"{percent(plan.compute_overhead)} more step time"
 
 
+def _over(result: Result) -> str:
+    workers = counted(result.num_workers, "worker")
+    if result.num_ps_tasks:
+        return f" a step, on {workers} with {counted(result.num_ps_tasks, 'parameter server')}"
+    if result.num_workers > 1:
+        return f" over {workers}{f' of {result.num_clones} clones' if result.num_clones > 1 else ''}"
+    return f" over {result.num_clones} clones" if result.num_clones > 1 else ""
+
+
+def devices_needed(result: Result) -> str:
+    fewest = result.min_devices
+    assert fewest is not None
+    counts = {"with a plan": fewest.with_plan, "with the reference list": fewest.with_reference}
+    counts["without a plan"] = fewest.without_plan
+    listed = (f"{count or 'no number'} {how}" for how, count in counts.items() if count is not None)
+    return f"Devices needed for a global batch of {result.batch_size}: {', '.join(listed)}."
+
+
 def subject(result: Result) -> str:
     parts = [f"{result.model} on {result.device}"]
     if result.batch_size is not None:
-        clones = f" over {result.num_clones} clones" if result.num_clones > 1 else ""
-        parts.append(f"batch size {result.batch_size}{clones}")
+        parts.append(f"batch size {result.batch_size}{_over(result)}")
     if result.trainable_parameters:
         parts.append(counted(result.trainable_parameters, "trainable parameter"))
     return ", ".join(parts)
@@ -106,6 +123,6 @@ def what_to_try(result: Result) -> str:
         fixes.append(f"a --max-overhead above {percent(result.max_overhead)}")
     if result.budget_bytes is not None and result.resident_bytes >= result.budget_bytes:
         fixes.append("a smaller model or an --optimizer with less state")  # no batch size would help
-    elif result.batch_size is not None and result.batch_size > result.num_clones:
+    elif result.batch_size is not None and result.batch_size > result.spread.num_replicas:
         fixes.append("a smaller --batch-size")
     return f"Try {', or '.join(fixes) or 'a larger --budget'}."

@@ -75,7 +75,7 @@ class CheckpointedStep:
 
     def _make_plan(self, trace: Any) -> _Planned:
         devices = _clone_devices(trace)
-        device = _device("GPU" in devices[0])
+        device = _device("GPU" in devices[0], len(devices))
         captured = _with_batch_size(capture_step(trace, devices))
         predictor = Predictor(captured.graph, device)
         device_bytes = device.memory_bytes if device.is_gpu else runtime.cpu_limit_bytes() // len(devices)
@@ -123,7 +123,7 @@ def checkpointed(
     )
 
 
-def _device(is_gpu: bool) -> Device:
+def _device(is_gpu: bool, count: int) -> Device:
     """With the workspace limit that the process has, since this changes no global setting."""
     if is_gpu:
         note_gpus_taken()
@@ -131,7 +131,9 @@ def _device(is_gpu: bool) -> Device:
         raise InputError(
             "The step runs on a GPU that nvidia-smi does not report. Put nvidia-smi on the PATH."
         )
-    return find_device(None if is_gpu else "cpu", workspace_limit=runtime.workspace_limit_bytes())
+    return find_device(
+        None if is_gpu else "cpu", workspace_limit=runtime.workspace_limit_bytes(), count=count
+    )
 
 
 def _clone_devices(trace: Any) -> list[str]:

@@ -19,7 +19,7 @@ from memplan.errors import InputError
 from memplan.load.complete import CompleteWorkload
 from memplan.load.step import LoadedModel
 from memplan.recipes.recipe import Records
-from memplan.train.data_arrays import Array, Source
+from memplan.train.data_arrays import WHOLE, Array, Share, Source
 from memplan.train.data_images import open_image_folder
 from memplan.train.data_location import Keyword, Location
 from memplan.train.data_npz import open_npz
@@ -58,6 +58,7 @@ def open_data(
     seed: int | None,
     reader: Reader | None = None,
     most_examples: int | None = None,
+    share: Share = WHOLE,
 ) -> Data:
     """With a seed it shuffles and repeats. With none it gives each example once, up to `most_examples`."""
     if batch_size < 1:
@@ -66,13 +67,13 @@ def open_data(
         raise InputError(f"--seed must be at least 0, not {seed}.")
     reader = reader or Reader()
     if isinstance(location, OwnPipeline):
-        batches = reader.read(_own_batches, location, batch_size, seed, most_examples)
+        batches = reader.read(_own_batches, location, batch_size, seed, most_examples, share)
         source = Source(ORIGIN, batches)
     elif isinstance(location, Records):
         records = replace(location, example_count=most_examples or location.example_count)
-        source = open_records(workload, records, batch_size, seed, reader)
+        source = open_records(workload, records, batch_size, seed, reader, share)
     else:
-        source = _open_here(workload, location, batch_size, seed, most_examples)
+        source = _open_here(workload, location, batch_size, seed, most_examples, share)
     specs = (workload.input_spec, workload.label_spec)
     nests = (tf.nest.pack_sequence_as(specs, arrays) for arrays in source.batches)
     # Reading one batch now reports most mistakes before the slow planning.
@@ -88,11 +89,11 @@ def _loaded(request: ModelRequest, seed: int) -> CompleteWorkload:
 
 
 def _own_batches(
-    pipeline: OwnPipeline, batch_size: int, seed: int | None, most_examples: int | None
+    pipeline: OwnPipeline, batch_size: int, seed: int | None, most_examples: int | None, share: Share
 ) -> Iterator[list[Array]]:
     workload = _loaded(pipeline.request, seed or 0)
     workload = workload.for_validation() if pipeline.for_validation else workload
-    return _open_here(workload, None, batch_size, seed, most_examples).batches
+    return _open_here(workload, None, batch_size, seed, most_examples, share).batches
 
 
 def _open_here(
@@ -101,6 +102,7 @@ def _open_here(
     batch_size: int,
     seed: int | None,
     most_examples: int | None,
+    share: Share,
 ) -> Source:
     rng = None if seed is None else np.random.default_rng(seed)
     if isinstance(path, Keyword) or (path is None and workload.dataset is None):
@@ -109,12 +111,17 @@ def _open_here(
         source = open_workload_dataset(workload, batch_size, rng)
     else:
         try:
-            source = (open_image_folder if path.is_dir() else open_npz)(workload, path, batch_size, rng)
+            if path.is_dir():
+                source, share = open_image_folder(workload, path, batch_size, rng, share), WHOLE
+            else:
+                source = open_npz(workload, path, batch_size, rng)
         except OSError as error:
             raise InputError(
                 f"Cannot read the data {error.filename or path}: {error.strerror}. "
                 "Give TFRecord files, a folder of images or an .npz file."
             ) from error
+    if share != WHOLE:
+        source.batches = (list(map(share.of, arrays)) for arrays in source.batches)
     if most_examples is not None:
         starts = range(0, most_examples, batch_size)
         cut = zip(starts, source.batches, strict=False)

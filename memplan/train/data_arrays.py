@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +16,19 @@ from memplan.load.fields import Encoding, Field
 
 Array = NDArray[Any]
 Shuffler = np.random.Generator | None  # None for one pass in order, whose last batch may be short
+
+
+class Share(NamedTuple):
+    """One worker's part of each batch. All draw the same batches as one device would."""
+
+    rank: int = 0
+    workers: int = 1
+
+    def of(self, batch: Array) -> Array:
+        return np.split(batch, self.workers)[self.rank]
+
+
+WHOLE = Share()
 
 
 @dataclass

@@ -13,14 +13,24 @@ from memplan.load.arguments import format_shape
 from memplan.load.complete import CompleteWorkload
 from memplan.load.fields import Encoding, Field
 from memplan.models.scoped import ScopedModel
-from memplan.train.data_arrays import Array, Shuffler, Source, convert_examples, shuffled_indices
+from memplan.train.data_arrays import (
+    WHOLE,
+    Array,
+    Share,
+    Shuffler,
+    Source,
+    convert_examples,
+    shuffled_indices,
+)
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"GIF8", b"RIFF")
 _SPLIT_NAMES = {"train", "test", "val", "valid", "validation"}
 
 
-def open_image_folder(workload: CompleteWorkload, folder: Path, batch_size: int, rng: Shuffler) -> Source:
+def open_image_folder(
+    workload: CompleteWorkload, folder: Path, batch_size: int, rng: Shuffler, share: Share = WHOLE
+) -> Source:
     image, model_class_count = _image_classifier(workload)
     warnings: list[str] = []
     classes = _list_classes(folder, warnings)
@@ -39,7 +49,7 @@ def open_image_folder(workload: CompleteWorkload, folder: Path, batch_size: int,
             workload,
             [np.stack([_read_image(files[index], image) for index in indices]) * scale, labels[indices]],
         )
-        for indices in shuffled_indices(len(files), batch_size, rng)
+        for indices in map(share.of, shuffled_indices(len(files), batch_size, rng))
     )
     description = f"{len(files)} images in {len(classes)} classes from {folder}/"
     return Source(description, batches, tuple(warnings), lambda: len(files))

@@ -7,7 +7,7 @@ from memplan.errors import InputError
 from memplan.load.arguments import format_shape
 from memplan.load.complete import CompleteWorkload
 from memplan.recipes.recipe import Records
-from memplan.train.data_arrays import Array, Source, check_examples, convert_examples
+from memplan.train.data_arrays import Array, Share, Source, check_examples, convert_examples
 from memplan.train.data_images import pixel_scale, takes_one_image
 from memplan.train.data_process import Reader
 from memplan.train.record_files import count_records
@@ -15,7 +15,12 @@ from memplan.train.record_pipeline import RecordTask, record_batches
 
 
 def open_records(
-    workload: CompleteWorkload, records: Records, batch_size: int, seed: int | None, reader: Reader
+    workload: CompleteWorkload,
+    records: Records,
+    batch_size: int,
+    seed: int | None,
+    reader: Reader,
+    share: Share,
 ) -> Source:
     image, label = workload.inputs[0], workload.labels[0]
     map_shape = label.shape_of_classes
@@ -26,7 +31,7 @@ def open_records(
         )
     ignored = records.ignore_label if records.ignore_label is not None else label.ignored_index
     task = RecordTask(
-        records, image.shape, bool(map_shape), 255 if ignored is None else ignored, batch_size, seed
+        records, image.shape, bool(map_shape), 255 if ignored is None else ignored, batch_size, seed, share
     )
     warnings: list[str] = []
     scale = pixel_scale(workload.model, image, warnings)

@@ -13,6 +13,7 @@ from memplan.load.step import LoadedModel
 from memplan.models.segmenter import Segmenter
 from memplan.recipes.recipe import Records
 from memplan.train.data import Data, OwnPipeline, open_data
+from memplan.train.data_arrays import Share
 from memplan.train.data_location import Keyword, Location
 from memplan.train.data_process import ProcessReader, Reader
 from memplan.train.settings import Settings
@@ -67,11 +68,13 @@ class Feeds:
     def validates(self) -> bool:
         return self._validation is not Keyword.NONE
 
-    def open_training(self, start_step: int) -> Data:
+    def open_training(self, start_step: int, share: Share) -> Data:
         """A resumed run shuffles anew, so that it does not repeat the first batches."""
         settings = self._settings
         seed = (settings.seed + start_step * 1_000_003) % 2**31 if start_step else settings.seed
-        return open_data(self._workload, self._training, settings.batch_size, seed, self._readers[0])
+        return open_data(
+            self._workload, self._training, settings.batch_size, seed, self._readers[0], share=share
+        )
 
     def open_validation(self, batch_size: int) -> Data:
         most = self._settings.options.validation_examples

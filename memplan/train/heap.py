@@ -1,5 +1,6 @@
 """Puts each device's allocator into the state that `memplan.analyze.heap_layout` describes."""
 
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -31,8 +32,7 @@ class Heaps:
 
         Returns the bytes of large tensors that something else holds, for one device.
         """
-        graph = step.graph
-        handles = {inner.op.name: outer for outer, inner in step.function.graph.captures}
+        graph, handles = step.graph, step.variable_handles
         variables: list[list[tuple[Any, Any]]] = [[] for _ in self._heaps]
         for tensor in (graph.tensors[index] for index in resident_tensors(graph)):
             op = graph.ops[tensor.producer]
@@ -42,6 +42,11 @@ class Heaps:
         heaps = zip(self._heaps, variables, strict=True)
         foreign_bytes = max(heap.pack(own, holes, in_nursery_bytes) for heap, own in heaps)
         return foreign_bytes * len(self._heaps) // self._num_clones
+
+    def set_holes(self, holes: int) -> None:
+        """For a heap that holds no variables between steps."""
+        for heap in self._heaps:
+            heap.pack([], holes, sys.maxsize)
 
 
 class _Heap:

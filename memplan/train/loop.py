@@ -1,5 +1,6 @@
 """Runs the steps, and between them whatever is due."""
 
+import contextlib
 import itertools
 import math
 import signal
@@ -18,8 +19,7 @@ from memplan.train.learning_rate import LearningRate
 from memplan.train.monitor import Monitor
 from memplan.train.settings import Settings
 from memplan.train.start import Start
-from memplan.train.stepper import Stepper
-from memplan.train.stop_signals import StopSignals
+from memplan.train.stepper import StepAbandonedError, Stepper
 
 _MEMORY_LOG_STEPS = 10
 
@@ -58,32 +58,37 @@ class Loop:
             self.checkpoints = Checkpoints(settings.logdir, most, hours)
         self._saves = _Interval(options.save_interval_secs, recipe.save_interval_secs)
         self._summaries = _Interval(options.save_summaries_secs, recipe.save_summaries_secs)
-        self._signals = StopSignals()
+        self._signals = stepper.signals
         self.learning_rates: list[float] = []
 
     def run(self, data: Data) -> None:
         rate = LearningRate(self._settings, self._model.optimizer, self._state.schedule, data.source)
         with self._signals:
             try:
-                for done, batch in enumerate(self._batches(data), start=1):
-                    self._step(done, batch, rate)
-                    if self._signals.received is not None:
-                        break
+                with contextlib.suppress(StepAbandonedError):
+                    for done, batch in enumerate(self._batches(data), start=1):
+                        self._step(done, batch, rate)
+                        if self._stepper.stop_signal is not None:
+                            break
                 self._save()
                 self._validate()
             except InputError:  # bad data must not lose the training so far
                 self._save()
                 raise
-        if (number := self._signals.received) is not None:
+        if (number := self._stop_signal) is not None:
             name = signal.Signals(number).name
             raise StoppedError(
                 f"Stopped by {name} after step {self._state.step}. {self._what_is_saved()}", number
             )
 
+    @property
+    def _stop_signal(self) -> int | None:
+        return self._stepper.stop_signal or self._signals.received
+
     def _batches(self, data: Data) -> Iterator[Any]:
         try:
-            yield from itertools.islice(data.batches, self._steps)
-        except TrainingError:  # the reader died between two steps
+            yield from self._stepper.feed(itertools.islice(data.batches, self._steps))
+        except TrainingError:  # the reader or another worker died between two steps
             self._save()
             raise
 
@@ -92,6 +97,8 @@ class Loop:
         if self._trains:
             self.learning_rates.append(rate.set_for_next_step(state))
             if isinstance(self._model, ScopedModel):
+                if self._model.prunes_at(state.step):
+                    self._stepper.fetch_variables()
                 self._model.before_step(state.step)
         number, is_last = self._start_step * self._trains + done, done == self._steps
         scalars = self._stepper.step(batch, is_last, is_traced=number == options.trace_step)
@@ -111,6 +118,8 @@ class Loop:
             self._save()
         if done == 1 or is_last or self._summaries.is_over:
             scalars["learning_rate"] = self.learning_rates[-1]
+            if options.histograms or options.image_summaries:
+                self._stepper.fetch_variables()
             self._monitor.summarise(number, scalars, self._stepper.latest_peaks_bytes, batch)
             self._summaries.restart()
         if options.validate_every and number % options.validate_every == 0 and not is_last:
@@ -133,11 +142,12 @@ class Loop:
         )
 
     def _validate(self) -> None:
+        self._stepper.fetch_variables()
         try:
             self._monitor.validate(
                 self._state.step,
                 self._stepper.meter,
-                lambda: self._signals.received is not None,
+                lambda: self._stop_signal is not None,
                 self._progress,
             )
         except Exception:  # it changed no weight
@@ -150,6 +160,7 @@ class Loop:
         if self.checkpoints is None and not self._settings.options.export:
             self._saves.restart()
             return
+        self._stepper.fetch_variables()
         if not is_finite(self._model):
             raise self._diverged(f"The weights are not finite after step {self._state.step}.")
         if self.checkpoints is not None:

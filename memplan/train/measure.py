@@ -15,7 +15,10 @@ from memplan.train import trace
 
 
 def short_name(device: str) -> str:
-    return device.rpartition("device:")[2]
+    """`GPU:0`, or in a cluster `worker:1/GPU:0`."""
+    spec = tf.DeviceSpec.from_string(device)
+    task = "" if spec.job in (None, "localhost") else f"{spec.job}:{spec.task}/"
+    return f"{task}{spec.device_type}:{spec.device_index}"
 
 
 class PeakMeter:
@@ -77,7 +80,7 @@ def compare(device: str, predicted: Peak, measured_bytes: int, tolerance: float)
     nearest_bytes = min(max(measured_bytes, predicted.low_bytes), predicted.high_bytes)
     error = measured_bytes / nearest_bytes - 1
     return Measurement(
-        device=short_name(device),
+        device=device,
         predicted_peak_bytes=predicted.predicted_bytes,
         predicted_range_bytes=predicted.range_bytes,
         measured_peak_bytes=measured_bytes,

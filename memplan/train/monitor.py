@@ -35,7 +35,7 @@ class Monitor:
         names = _tensor_names(options.save_tensors)
         if feeds.validates:
             workload = feeds.validation_workload
-            most = settings.batch_size // room.training.graph.num_clones
+            most = settings.batch_size // settings.spread.num_replicas
             evaluator = Evaluator(model, workload, names, room, most)
             self._validator = Validator(workload, evaluator, feeds.open_validation, names, settings.logdir)
             warnings += [warning for warning in self._validator.warnings if warning not in warnings]

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from memplan.errors import InputError
 from memplan.recipes.recipe import Records
+from memplan.train.data_arrays import WHOLE, Share
 from memplan.train.preprocess import Example, preprocess
 from memplan.train.record_files import CORRUPT, read_records
 
@@ -31,6 +32,7 @@ class RecordTask:
     ignore_label: int
     batch_size: int
     seed: int | None  # None for one pass in order, whose last batch may be short
+    share: Share = WHOLE
 
 
 def record_batches(task: RecordTask) -> Iterator[tuple[Any, Any, int]]:
@@ -39,7 +41,7 @@ def record_batches(task: RecordTask) -> Iterator[tuple[Any, Any, int]]:
     limit = task.records.example_count if task.seed is None else None
     for example in itertools.islice(_examples(task, tally), limit):
         examples.append(example)
-        if len(examples) == task.batch_size:
+        if len(examples) == task.batch_size // task.share.workers:
             yield _stacked(examples, tally.skipped)
             examples = []
     if examples and task.seed is None:
@@ -116,6 +118,13 @@ def _dataset(task: RecordTask, epochs: int | None) -> Any:
         fitting = min(_SHUFFLE_BYTES // (record_bytes + 1) + 1, _SHUFFLE_RECORDS)
         dataset = dataset.shuffle(records.shuffle_buffer or fitting, task.seed)
     dataset = dataset.repeat(epochs).enumerate()
+    if task.share != WHOLE:  # before the decoding, which is the dear part
+        part = task.batch_size // task.share.workers
+        dataset = dataset.filter(
+            tf.autograph.experimental.do_not_convert(
+                lambda index, _: tf.equal(index % task.batch_size // part, task.share.rank)
+            )
+        )
     dataset = dataset.map(
         tf.autograph.experimental.do_not_convert(lambda index, record: _decoded(task, index, record)),
         records.parallel_calls or tf.data.AUTOTUNE,

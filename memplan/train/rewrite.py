@@ -16,7 +16,7 @@ from memplan.load import tensorflow_private
 from memplan.load.capture import CapturedStep
 from memplan.load.nodes import data_inputs, producer_name
 
-_END = "memplan_end"
+END = "memplan_end"
 
 
 def runnable(step: CapturedStep, predictor: Predictor, plan: Plan, limit_bytes: int) -> Callable[..., Any]:
@@ -40,7 +40,7 @@ class PinnedStep:
             end, *outputs = tf.graph_util.import_graph_def(
                 graph_def,
                 input_map={old.name: new for old, new in zip(traced.inputs, inputs, strict=True)},
-                return_elements=[f"{_END}:0", *(tensor.name for tensor in traced.outputs)],
+                return_elements=[f"{END}:0", *(tensor.name for tensor in traced.outputs)],
                 name="",
             )
             return [*outputs, end]
@@ -110,11 +110,25 @@ def pin(step: CapturedStep, order: Sequence[int], stretches: Collection[int]) ->
                 started.setdefault(chain, []).append(f"^{node.name}")
         previous |= started
 
-    waits = sorted({name for last in (*previous.values(), *ends) for name in last})
-    end = pinned.node.add(name=_END, op="Const", input=waits)
+    _add_end(pinned, sorted({name for last in (*previous.values(), *ends) for name in last}))
+    return pinned
+
+
+def unpinned(step: CapturedStep) -> Any:
+    """A GraphDef that is used like that of `pin`, and whose order is left to TensorFlow."""
+    graph_def = tf.compat.v1.GraphDef()
+    graph_def.CopyFrom(step.graph_def)
+    for node in graph_def.node:
+        if node.op == "VarHandleOp":
+            _make_placeholder(node)
+    _add_end(graph_def, [f"^{op.name}" for i, op in enumerate(step.graph.ops) if not step.graph.is_source(i)])
+    return graph_def
+
+
+def _add_end(graph_def: Any, waits: Sequence[str]) -> None:
+    end = graph_def.node.add(name=END, op="Const", input=waits)
     end.attr["dtype"].type = tf.bool.as_datatype_enum
     end.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(True))
-    return pinned
 
 
 class _VariableReads:
@@ -143,8 +157,8 @@ def _launch_key(collective: int | None, position: int) -> tuple[str, int]:
 
 
 def _allocator(device: str) -> str:
-    """Logical CPU devices share one allocator, so they share one chain."""
-    return "CPU" if "CPU" in device else device
+    """A task's logical CPU devices share one allocator, so they share one chain."""
+    return device.rpartition(":")[0] if "CPU" in device else device
 
 
 def _keep_from_folding(pinned: Any, node: Any, dtypes: Sequence[Any], handle: str) -> None:

@@ -3,8 +3,9 @@
 import contextlib
 import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
@@ -13,17 +14,18 @@ from memplan.analyze.choice import Chosen, PlanChoice
 from memplan.analyze.comparison import compare_trace
 from memplan.analyze.plan import Plans
 from memplan.analyze.plan_file import save_plan
-from memplan.analyze.predictor import Predictor
+from memplan.analyze.predictor import Peak, Predictor
 from memplan.analyze.summary import summarise
 from memplan.errors import InputError, TrainingError, summarize
 from memplan.files import write_atomically
 from memplan.load.capture import CapturedStep
+from memplan.load.private_strategies import Workers
 from memplan.load.step import LoadedModel
 from memplan.progress import Progress
 from memplan.recipes.model_options import Pruning
 from memplan.result import Result
 from memplan.sizes import format_size, size_argument
-from memplan.train.data import Data
+from memplan.train.data_arrays import WHOLE
 from memplan.train.evaluator import Room
 from memplan.train.export import check_export, export
 from memplan.train.feeds import Feeds
@@ -34,64 +36,83 @@ from memplan.train.measure import PeakMeter, short_name
 from memplan.train.monitor import Monitor
 from memplan.train.rewrite import runnable
 from memplan.train.settings import Settings
-from memplan.train.start import restore
+from memplan.train.start import Start, restore
 from memplan.train.stepper import Stepper
 
 
-def train(
-    settings: Settings, devices: Sequence[str], choice: PlanChoice, warnings: list[str], progress: Progress
-) -> Result:
-    with contextlib.ExitStack() as stack:
-        run = _Run(settings, devices, warnings, progress, stack)
-        chosen, result = run.plan(choice)
-        if chosen.fits:
-            run.train(chosen, result)
-            run.save(chosen, result)
-        return result
+class Run:
+    """On this machine's devices. A cluster's runs override where the step is planned and how it is run."""
 
-
-class _Run:
-    """Creating it loads the model, its weights and its data."""
-
-    def __init__(
-        self,
-        settings: Settings,
-        devices: Sequence[str],
-        warnings: list[str],
-        progress: Progress,
-        stack: contextlib.ExitStack,
-    ) -> None:
-        self._settings, self._devices, self._warnings, self._progress = settings, devices, warnings, progress
-        device = settings.device
+    def __init__(self, settings: Settings, warnings: list[str], progress: Progress) -> None:
+        self._settings, self._warnings, self._progress = settings, warnings, progress
+        self._device = device = settings.device
         self._device_bytes = settings.limit_bytes or (
-            device.memory_bytes if device.is_gpu else runtime.cpu_limit_bytes() // len(devices)
+            device.memory_bytes if device.is_gpu else runtime.cpu_limit_bytes() // settings.spread.num_clones
         )
         self._heap_bytes = min(self._device_bytes, settings.region_bytes or self._device_bytes)
-        kind = "limit" if settings.limit_bytes else "available"
-        self._room = f"the {format_size(self._device_bytes)} {kind} on {device.name}"
-        with _explaining_failure(
-            f"The model's weights and optimizer state, with any tensors that its code makes, do not fit in "
-            f"{self._room}. Allow more memory."
-        ):
-            self._heaps = Heaps(devices, self._heap_bytes)
-            progress.stage(f"Loading {settings.request.source}")
-            self._model = model = LoadedModel(settings.request, devices, settings.seed)
-            if settings.options.export:
-                check_export(Path(settings.options.export).expanduser(), model.workload.model)
-            progress.stage("Tracing the training step")
-            self._captured = model.trace(settings.batch_size)
-            self._start = restore(settings, model.workload.model, warnings)
-            progress.started(self._start.state.step, self._start.fine_tuning)
-            self._feeds = stack.enter_context(Feeds(settings, model, warnings))
-            self._data = self._feeds.open_training(self._start.state.step)
-            gc.collect()  # a replaced optimizer would stay in the heap
-            self._predictor = Predictor(self._captured.graph, device, self._heaps.pack(self._captured))
+        self._workers: Workers | None = None
+        self._share = WHOLE
 
-    def plan(self, choice: PlanChoice) -> tuple[Chosen, Result]:
+    def execute(self, choice: PlanChoice) -> Result:
+        self._start_devices()
+        with contextlib.ExitStack() as stack:
+            with _explaining_failure(
+                f"The model's weights and optimizer state, with any tensors that its code makes, do not fit "
+                f"in {self._room}. Allow more memory."
+            ):
+                self._load(stack)
+            chosen, result = self._plan(choice)
+            if self._fits(chosen):
+                self._train(chosen, result)
+                self._save(chosen, result)
+        return result
+
+    @property
+    def _room(self) -> str:
+        kind = "limit" if self._settings.limit_bytes else "available"
+        return f"the {format_size(self._device_bytes)} {kind} on {self._device.name}"
+
+    def _start_devices(self) -> None:
+        self._open_devices(runtime.LOCAL_TASK)
+
+    def _open_devices(self, task: str) -> None:
+        self._devices = runtime.local_devices(
+            self._settings.spread.num_clones, self._device.is_gpu, task=task
+        )
+        with _explaining_failure(f"Not even an empty heap fits in {self._room}. Allow more memory."):
+            self._heaps = Heaps(self._devices, self._heap_bytes)
+
+    def _load(self, stack: contextlib.ExitStack) -> None:
+        settings, progress = self._settings, self._progress
+        progress.stage(f"Loading {settings.request.source}")
+        self._model = LoadedModel(
+            settings.request, self._devices, settings.seed, settings.spread, self._workers
+        )
+        if settings.options.export:
+            check_export(Path(settings.options.export).expanduser(), self._model.workload.model)
+        progress.stage("Tracing the training step")
+        self._captured = self._trace()
+        self._start = self._restore()
+        progress.started(self._start.state.step, self._start.fine_tuning)
+        self._feeds = stack.enter_context(Feeds(settings, self._model, self._warnings))
+        self._data = self._feeds.open_training(self._start.state.step, self._share)
+        gc.collect()  # a replaced optimizer would stay in the heap
+        self._predictor = Predictor(self._captured.graph, self._device, self._pack_heaps())
+        self._meter = PeakMeter(self._devices, self._captured.graph)
+
+    def _trace(self) -> CapturedStep:
+        return self._model.trace(self._settings.batch_size)
+
+    def _restore(self) -> Start:
+        return restore(self._settings, self._model.workload.model, self._warnings)
+
+    def _pack_heaps(self, holes: int | None = None) -> int:
+        return self._heaps.pack(self._captured, holes)
+
+    def _plan(self, choice: PlanChoice) -> tuple[Chosen, Result]:
         self._progress.stage("Simulating the step")
-        choice.check_graph(self._predictor)
         plans = Plans(self._predictor, self._heap_bytes)
-        chosen = choice.choose(plans, self._device_bytes, self._progress)
+        chosen = self._choose(choice, plans)
         warnings = [*self._warnings, *self._data.warnings, *filter(None, [chosen.notice])]
         if chosen.fits and chosen.plan.prediction.peak.predicted_bytes > (chosen.budget_bytes or math.inf):
             warnings.append(
@@ -102,24 +123,40 @@ class _Run:
         source = self._settings.request.source
         return chosen, summarise("train", source, self._predictor, shown, chosen.budget_bytes, warnings)
 
-    def train(self, chosen: Chosen, result: Result) -> None:
-        settings, captured, predictor = self._settings, self._captured, self._predictor
-        progress, prediction = self._progress, chosen.plan.prediction
+    def _choose(self, choice: PlanChoice, plans: Plans) -> Chosen:
+        choice.check_graph(self._predictor)
+        return choice.choose(plans, self._device_bytes, self._progress)
+
+    def _fits(self, chosen: Chosen) -> bool:
+        return chosen.fits
+
+    def _room_beside_training(self, chosen: Chosen) -> Room:
+        budget_bytes = min(chosen.budget_bytes or self._heap_bytes, self._heap_bytes)
+        return Room(self._predictor, chosen.plan.prediction.nursery_holes, budget_bytes, self._devices[0])
+
+    def _predicted_peaks(self, chosen: Chosen) -> dict[str, Peak]:
+        return dict(zip(map(short_name, self._devices), chosen.plan.prediction.peaks, strict=True))
+
+    def _runnable(self, chosen: Chosen) -> Callable[..., Any]:
+        return runnable(self._captured, self._predictor, chosen.plan, self._heap_bytes)
+
+    def _make_stepper(self, chosen: Chosen) -> Stepper:
+        step, predicted = self._runnable(chosen), self._predicted_peaks(chosen)
+        return Stepper(step, self._meter, predicted, self._settings, self._progress)
+
+    def _train(self, chosen: Chosen, result: Result) -> None:
+        settings, captured, progress = self._settings, self._captured, self._progress
         progress.stage("Preparing the first step")
-        if predictor.workspace_limit_bytes is not None:
-            runtime.set_workspace_limit(predictor.workspace_limit_bytes)
+        if self._predictor.workspace_limit_bytes is not None:
+            runtime.set_workspace_limit(self._predictor.workspace_limit_bytes)
         if settings.options.log_placement:
             _log_placement(captured, progress)
-        budget_bytes = min(chosen.budget_bytes or self._heap_bytes, self._heap_bytes)
-        room = Room(predictor, prediction.nursery_holes, budget_bytes, self._devices[0])
-        step = runnable(captured, predictor, chosen.plan, self._heap_bytes)
-        meter = PeakMeter(self._devices, captured.graph)
-        stepper = Stepper(step, meter, prediction.peaks, settings, progress)
         with _explaining_failure(_out_of_memory(chosen, self._room, self._device_bytes)):
+            stepper, room = self._make_stepper(chosen), self._room_beside_training(chosen)
             monitor = Monitor(settings, self._model, self._feeds, room, result.warnings)
             monitor.start(self._start.state.step, captured.function.graph)
             loop = Loop(settings, self._model.workload.model, self._start, stepper, monitor, progress)
-            self._heaps.pack(captured, prediction.nursery_holes)
+            self._pack_heaps(chosen.plan.prediction.nursery_holes)
             loop.run(self._data)
 
         result.data, result.tolerance = self._data.description, settings.tolerance
@@ -130,13 +167,15 @@ class _Run:
         result.sparsity, result.skipped_records = monitor.sparsity(), self._data.source.skipped
         if loop.checkpoints is not None and loop.checkpoints.newest is not None:
             result.checkpoint = str(loop.checkpoints.newest)
-        result.warnings += self._remarks(result, self._data, monitor.skipped_records)
+        result.warnings += self._remarks(result)
+        if monitor.skipped_records:
+            result.warnings.append(f"Skipped {monitor.skipped_records:,} corrupt records in validation.")
         if stepper.measurements:
             result.verified = all(measurement.within_tolerance for measurement in stepper.measurements)
-        if (settings.explain or not result.verified) and (recorded := meter.recorded_allocations()):
+        if (settings.explain or not result.verified) and (recorded := self._meter.recorded_allocations()):
             result.trace = compare_trace(captured.graph, chosen.plan, recorded)
 
-    def _remarks(self, result: Result, data: Data, skipped_in_validation: int) -> Iterator[str]:
+    def _remarks(self, result: Result) -> Iterator[str]:
         steps, first_step, traced = (
             len(result.losses),
             self._start.state.step,
@@ -154,14 +193,12 @@ class _Run:
                 f"Pruning stopped at a sparsity of {result.sparsity:.1%}, below its target. Let the sparsity "
                 "function end before the last pruning step, and that before the last step."
             )
-        if data.source.skipped:
-            yield f"Skipped corrupt records {data.source.skipped:,} times in training."
-        if skipped_in_validation:
-            yield f"Skipped {skipped_in_validation:,} corrupt records in validation."
+        if result.skipped_records:
+            yield f"Skipped corrupt records {result.skipped_records:,} times in training."
         if traced is not None and not first_step < traced <= first_step + steps and result.learning_rates:
             yield f"This run had no step {traced}, so --trace-step wrote nothing."
 
-    def save(self, chosen: Chosen, result: Result) -> None:
+    def _save(self, chosen: Chosen, result: Result) -> None:
         settings, workload = self._settings, self._model.workload
         logdir = settings.logdir if result.checkpoint else None
         if logdir is not None and not result.losses and is_written_up(logdir, Path(result.checkpoint or "")):

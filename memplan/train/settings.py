@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from memplan.analyze.devices import Device
 from memplan.errors import InputError
 from memplan.recipes.recipe import Recipe
-from memplan.train.data_location import Location
+from memplan.spread import Spread
+from memplan.train.data_location import Keyword, Location
 from memplan.workload import ModelRequest
 
 DEFAULT_STEPS = 5
@@ -54,6 +55,7 @@ class Settings:
     recipe: Recipe
     options: RunOptions
     batch_size: int
+    spread: Spread
     device: Device
     limit_bytes: int | None  # of each device's allocator
     region_bytes: int | None  # under memory growth, the one region that holds the budget
@@ -65,3 +67,15 @@ class Settings:
     explain: bool  # even if the peak is as predicted
     seed: int
     logdir: Path | None
+
+    def for_other_workers(self) -> "Settings":
+        """Only the chief reads checkpoints, validates and writes."""
+        options = RunOptions(examples_per_epoch=self.options.examples_per_epoch)
+        return replace(
+            self,
+            options=options,
+            validation_data=Keyword.NONE,
+            fine_tune_prefix=None,
+            explain=False,
+            logdir=None,
+        )

@@ -1,7 +1,9 @@
-"""Runs one step at a time, and checks its peak against the prediction."""
+"""Runs one step at a time, and checks its peaks against the prediction."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from memplan.analyze.predictor import Peak
@@ -10,60 +12,95 @@ from memplan.result import Measurement
 from memplan.train.heap import place_batch
 from memplan.train.measure import PeakMeter, compare, short_name
 from memplan.train.settings import Settings
+from memplan.train.stop_signals import StopSignals
+
+
+class StepAbandonedError(Exception):
+    """A signal asks for a stop, and the step under way will never end."""
+
+
+@dataclass
+class Outcome:
+    scalars: list[dict[str, float]]  # by replica
+    peaks_bytes: dict[str, int]  # by device
+    seconds: float
+    stop_signal: int | None  # that any task has received
 
 
 class Stepper:
+    """On this machine's devices. A cluster's steppers change how a step is fed and run."""
+
     def __init__(
         self,
         run: Callable[..., Any],
         meter: PeakMeter,
-        predicted: Sequence[Peak],
+        predicted: dict[str, Peak],
         settings: Settings,
         progress: Progress,
     ) -> None:
         self._run, self.meter, self._predicted = run, meter, predicted
         self._settings, self._progress = settings, progress
         self._reported: set[str] = set()
+        self._steps_on: Counter[str] = Counter()
+        self._measured: dict[str, Measurement] = {}
+        self.signals = StopSignals()
+        self.stop_signal: int | None = None
         self.losses: list[float] = []
         self.gradient_norms: list[float] = []
         self.step_seconds: list[float] = []
-        self.measurements: list[Measurement] = []
         self.latest_peaks_bytes: dict[str, int] = {}
 
+    @property
+    def measurements(self) -> list[Measurement]:
+        return [self._measured[device] for device in self._predicted if device in self._measured]
+
+    def feed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The batches to call `step` with."""
+        return batches
+
+    def fetch_variables(self) -> None:
+        """Brings this process's model up to date, where it is trained elsewhere."""
+
     def step(self, batch: Any, is_last: bool, is_traced: bool) -> dict[str, float]:
-        """The first step warms up, and its peak counts only while it is the only one."""
+        """A device's first step warms up, and its peak counts only while it is the only one."""
+        outcome = self._outcome(batch, is_last, is_traced)
+        scalars = {  # each replica has the whole norm, and a share of the loss
+            name: sum(own[name] for own in outcome.scalars) if "loss" in name else first
+            for name, first in outcome.scalars[0].items()
+        }
+        self.stop_signal = outcome.stop_signal
+        self.losses.append(scalars["loss"])
+        self.gradient_norms += [scalars["gradient_norm"]] if "gradient_norm" in scalars else []
+        self.step_seconds.append(outcome.seconds)
+        self.latest_peaks_bytes |= outcome.peaks_bytes
+        for device, peak_bytes in outcome.peaks_bytes.items():
+            self._steps_on[device] += 1
+            earlier_bytes = self._measured[device].measured_peak_bytes if self._steps_on[device] > 2 else 0
+            self._measured[device] = measurement = compare(
+                device, self._predicted[device], max(peak_bytes, earlier_bytes), self._settings.tolerance
+            )
+            is_news = not (measurement.within_tolerance or device in self._reported)
+            if is_news and self._steps_on[device] > 1 and not is_last:
+                self._reported.add(device)
+                self._progress.missed(measurement)
+        return scalars
+
+    def _outcome(self, batch: Any, is_last: bool, is_traced: bool) -> Outcome:
         is_early = len(self.losses) < 2
         # The profiler slows a step, so it runs only for the last, and only if there may be a miss.
         may_miss = is_early or not all(each.within_tolerance for each in self.measurements)
         records = is_traced or (is_last and (may_miss or self._settings.explain))
         parts = place_batch(batch, self.meter.devices)
-        scalars: dict[str, float] = {}
+        outcome = Outcome([], {}, 0.0, None)
 
         def run() -> None:
             started = time.perf_counter()
-            by_clone = self._run(*parts)
-            for name, first in by_clone[0].items():  # each clone has the whole norm, and a share of the loss
-                scalars[name] = sum(float(own[name]) for own in by_clone) if "loss" in name else float(first)
-            self.step_seconds.append(time.perf_counter() - started)
+            outcome.scalars = [
+                {name: float(value) for name, value in own.items()} for own in self._run(*parts)
+            ]
+            outcome.seconds = time.perf_counter() - started
 
         peaks_bytes = self.meter.run(run, splits_clones=is_early, records=records, with_gpu_kernels=is_traced)
-        self.losses.append(scalars["loss"])
-        self.gradient_norms += [scalars["gradient_norm"]] if "gradient_norm" in scalars else []
-        self.latest_peaks_bytes = dict(zip(map(short_name, self.meter.devices), peaks_bytes, strict=True))
-        if not is_early:
-            peaks_bytes = list(
-                map(max, peaks_bytes, (each.measured_peak_bytes for each in self.measurements))
-            )
-        self.measurements = [
-            compare(*figures, self._settings.tolerance)
-            for figures in zip(self.meter.devices, self._predicted, peaks_bytes, strict=True)
-        ]
-        if len(self.losses) > 1 and not is_last:
-            self._report_misses()
-        return scalars
-
-    def _report_misses(self) -> None:
-        for measurement in self.measurements:
-            if not measurement.within_tolerance and measurement.device not in self._reported:
-                self._reported.add(measurement.device)
-                self._progress.missed(measurement)
+        outcome.peaks_bytes = dict(zip(map(short_name, self.meter.devices), peaks_bytes, strict=True))
+        outcome.stop_signal = self.signals.received
+        return outcome

@@ -15,6 +15,8 @@ from memplan.analyze.simulator import Integers, Rows, pack_rows
 
 _DEEPEST_LOOK = 64  # ops
 
+Signature = tuple[str, int, bool]  # a node's op type, its size, and whether it may run again
+
 
 class Expansion(NamedTuple):
     node_ops: Rows  # by node: its op on each clone
@@ -30,7 +32,7 @@ def prepare_expansion(graph: Graph, buffers: Buffers, problems: Sequence[Problem
     """`problems` has one for each clone."""
     node_ops = [[node.op] for node in problems[0].nodes]
     for problem in problems[1:]:
-        for node, twin in _matching_nodes(graph, problems[0], problem):
+        for node, twin in matching_nodes(signatures(graph, problems[0]), signatures(graph, problem)):
             node_ops[node].append(problem.nodes[twin].op)
 
     together = [
@@ -63,12 +65,12 @@ def prepare_expansion(graph: Graph, buffers: Buffers, problems: Sequence[Problem
     )
 
 
-def _matching_nodes(graph: Graph, first: Problem, other: Problem) -> list[tuple[int, int]]:
-    """By type and size, since Grappler does not name or rewrite every clone alike."""
-    ours, theirs = (
-        [(graph.ops[node.op].type, node.size_bytes, node.rerunnable) for node in problem.nodes]
-        for problem in (first, other)
-    )
+def signatures(graph: Graph, problem: Problem) -> list[Signature]:
+    """Without names, since Grappler does not name or rewrite every clone alike."""
+    return [(graph.ops[node.op].type, node.size_bytes, node.rerunnable) for node in problem.nodes]
+
+
+def matching_nodes(ours: list[Signature], theirs: list[Signature]) -> list[tuple[int, int]]:
     if ours == theirs:
         return [(node, node) for node in range(len(ours))]
     blocks = SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()

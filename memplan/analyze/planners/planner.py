@@ -7,6 +7,7 @@ from memplan.analyze.planners.anneal import Annealer, Point
 from memplan.analyze.planners.coarsen import Buffers, coarsen
 from memplan.analyze.planners.expand import expand, prepare_expansion
 from memplan.analyze.planners.node_lists import ListAnnealer, keeping, kept_by
+from memplan.analyze.planners.problem import Schedule
 from memplan.analyze.planners.slots import tabulate
 from memplan.analyze.predictor import Predictor
 from memplan.analyze.simulator import Integers
@@ -33,7 +34,7 @@ class Planner:
         self.problem = problems[0]
         self.tables = tabulate(self.problem)
         self._expansion = prepare_expansion(graph, self._buffers, problems)
-        self._node_of = {node.op: index for index, node in enumerate(self.problem.nodes)}
+        self.node_of = {node.op: index for index, node in enumerate(self.problem.nodes)}
 
     def compile(self) -> None:
         """Runs each compiled function once, so that no search's clock counts the compiling."""
@@ -46,7 +47,10 @@ class Planner:
                 )
 
     def order(self, point: Point) -> Integers:
-        return expand(self._expansion, point.schedule)
+        return self.expand(point.schedule)
+
+    def expand(self, schedule: Schedule) -> Integers:
+        return expand(self._expansion, schedule)
 
     def judge(self, point: Point, of_interest_bytes: int | None = None) -> Trial:
         order = self.order(point)
@@ -60,7 +64,7 @@ class Planner:
         """Keeping a view keeps its source. Small tensors are always kept."""
         outputs = (tensor for op in ops for tensor in self.predictor.graph.ops[op].outputs)
         owners = (self._buffers.producer(tensor) for tensor in outputs)
-        return keeping(self.tables, [self._node_of[op] for op in owners if op in self._node_of])
+        return keeping(self.tables, [self.node_of[op] for op in owners if op in self.node_of])
 
     def kept_ops(self, point: Point) -> list[int]:
         return [self.problem.nodes[node].op for node in kept_by(self.problem, point.schedule)]

@@ -1,0 +1,113 @@
+"""A cluster's tasks, their addresses, and which of them this process is."""
+
+import re
+import socket
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from memplan.errors import InputError
+
+CHIEF, WORKER, PS = "chief", "worker", "ps"
+_ADDRESS = re.compile(r"(?:grpc://)?(\[[0-9a-f:.]+\]|[\w.-]+):([0-9]{1,5})/?", re.IGNORECASE | re.ASCII)
+_LAST_PORT = 65535
+
+
+class Task(NamedTuple):
+    job: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.job}:{self.number}"
+
+    @property
+    def device_prefix(self) -> str:
+        return f"/job:{self.job}/replica:0/task:{self.number}"
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @staticmethod
+    def parse(text: object, origin: str) -> "Address":
+        found = _ADDRESS.fullmatch(text.strip()) if isinstance(text, str) else None
+        if found is None or not 0 < int(found[2]) <= _LAST_PORT:
+            raise InputError(f"{origin} has the address {text!r}. Write it as host:port, such as node1:2222.")
+        return Address(found[1].strip("[]").lower(), int(found[2]))
+
+
+@dataclass(frozen=True)
+class Cluster:
+    addresses: dict[Task, Address]
+    task: Task
+    timeout_seconds: float
+    startup_delay_steps: int = 0
+    launched: tuple[Task, ...] = ()  # the tasks that this process has to start
+
+    def __post_init__(self) -> None:
+        address, count = Counter(self.addresses.values()).most_common(1)[0]
+        if count > 1:
+            raise InputError(f"Two tasks of the cluster have the address {address}. Give each its own port.")
+
+    def tasks_of(self, *jobs: str) -> list[Task]:
+        return sorted(task for task in self.addresses if task.job in jobs)
+
+    @property
+    def servers(self) -> list[Task]:
+        return self.tasks_of(PS)
+
+    @property
+    def workers(self) -> list[Task]:
+        """Beside parameter servers, the chief only hands out the steps."""
+        return self.tasks_of(WORKER) if self.servers else self.tasks_of(CHIEF, WORKER)
+
+    @property
+    def chief(self) -> Task:
+        return Task(CHIEF, 0) if self.servers else self.workers[0]
+
+    @property
+    def is_chief(self) -> bool:
+        return self.task == self.chief
+
+    def neighbours(self, worker: Task) -> list[Task]:
+        """The workers on its machine, itself included."""
+        return [task for task in self.workers if self.addresses[task].host == self.addresses[worker].host]
+
+    def jobs(self) -> dict[str, list[str]]:
+        """As `tf.train.ClusterSpec` takes them."""
+        jobs = {task.job for task in self.addresses}
+        return {job: [str(self.addresses[task]) for task in self.tasks_of(job)] for job in sorted(jobs)}
+
+    def check_port(self) -> None:
+        port = self.addresses[self.task].port
+        try:
+            _bound(port).close()
+        except OSError as error:
+            raise InputError(
+                f"{self.task} cannot listen on port {port}: {error.strerror}. "
+                "Stop the program that has it, perhaps an earlier run, or give the task another port."
+            ) from error
+
+
+def free_ports(count: int) -> list[int]:
+    sockets = [_bound(0) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
+
+
+def _bound(port: int) -> socket.socket:
+    """On every interface, as TensorFlow's server will be. It never listens."""
+    bound = socket.socket()
+    try:
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(("", port))
+    except OSError:
+        bound.close()
+        raise
+    return bound

@@ -1,0 +1,169 @@
+"""Notices a task that is lost. TensorFlow may wait for one for ever, so its calls wait in other threads."""
+
+import concurrent.futures
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from enum import Enum, auto
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from memplan.cluster.launcher import Launcher
+from memplan.cluster.tasks import Address, Cluster, Task
+from memplan.errors import MemplanError, TrainingError
+
+RESTART = "Start all tasks again: with --logdir they go on from the last checkpoint."
+_PROBE_SECONDS = 1.0
+_ANSWER_SECONDS = 3.0
+_POLL_SECONDS = 0.2
+# A gRPC server answers this with its settings. The kernel alone would accept for a frozen process too.
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
+
+_Value = TypeVar("_Value")
+
+
+class _Answer(Enum):
+    ALIVE = auto()
+    REFUSED = auto()
+    SILENT = auto()
+
+
+def _probe(address: Address) -> _Answer:
+    try:
+        with socket.create_connection(address, _ANSWER_SECONDS) as connection:
+            connection.sendall(_HTTP2_GREETING)
+            return _Answer.ALIVE if connection.recv(256) else _Answer.SILENT
+    except ConnectionRefusedError:
+        return _Answer.REFUSED
+    except OSError:
+        return _Answer.SILENT
+
+
+class Watch:
+    """The chief watches every other task, and each of those the chief."""
+
+    def __init__(self, cluster: Cluster, launcher: Launcher, log: Callable[[str], None]) -> None:
+        self._cluster, self._launcher, self._log = cluster, launcher, log
+        self._verdict: Future[None] = Future()
+        self._is_over = threading.Event()
+        self._lock = threading.Lock()
+        self._watched: dict[Task, Address] = {}
+        self._away_since: dict[Task, float] = {}
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._idle_threads = threading.Semaphore(0)
+        self.may_lose_workers = False  # once an asynchronous cluster has started
+
+    def __enter__(self) -> Self:
+        cluster = self._cluster
+        for task, address in cluster.addresses.items():
+            if task != cluster.task and (cluster.is_chief or task == cluster.chief):
+                self.add(task, address)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        self._is_over.set()
+
+    def add(self, task: Task, address: Address) -> None:
+        if task not in self._watched:
+            self._watched[task] = address
+            threading.Thread(target=self._follow, args=(task, address), daemon=True).start()
+
+    def is_away(self, task: Task) -> bool:
+        return task in self._away_since
+
+    def start(self, call: Callable[[], _Value]) -> Future[_Value]:
+        """In a thread that, unlike an executor's, does not keep the process from ending."""
+        future: Future[_Value] = Future()
+        self._calls.put((future, call))
+        if not self._idle_threads.acquire(blocking=False):
+            threading.Thread(target=self._run_calls, daemon=True).start()
+        return future
+
+    def first_done(self, futures: Collection[Future[_Value]], seconds: float) -> Future[_Value] | None:
+        """None if the time runs out. It raises once a task is lost."""
+        awaited: list[Future[Any]] = [*futures, self._verdict]
+        done, _ = concurrent.futures.wait(awaited, seconds, concurrent.futures.FIRST_COMPLETED)
+        first = next((future for future in futures if future in done), None)
+        if first is None and self._verdict.done():
+            self._verdict.result()
+        return first
+
+    def call(self, call: Callable[..., _Value], *arguments: Any) -> _Value:
+        future = self.start(partial(call, *arguments))
+        while self.first_done([future], _POLL_SECONDS) is None:
+            pass
+        return future.result()
+
+    def lost_connection(self, detail: str) -> BaseException:
+        """TensorFlow's error comes sooner than a verdict here, but does not say which task is lost."""
+        concurrent.futures.wait([self._verdict], 2 * _PROBE_SECONDS + 1)
+        found = self._verdict.exception() if self._verdict.done() else None
+        return found or TrainingError(f"Lost the connection to another task. {RESTART} {detail}")
+
+    def _run_calls(self) -> None:
+        while True:
+            future, call = self._calls.get()
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+            del future, call  # they may hold tensors in the step's heap
+            self._idle_threads.release()
+
+    def _follow(self, task: Task, address: Address) -> None:
+        was_seen, answered_at = False, time.monotonic()
+        while not self._is_over.is_set():
+            answer = _probe(address)
+            if answer is _Answer.ALIVE:
+                was_seen, answered_at = True, time.monotonic()
+                if self._away_since.pop(task, None) is not None:
+                    self._log(f"{task} is back.")
+            elif error := self._judge(task, answer, was_seen, time.monotonic() - answered_at):
+                with self._lock:
+                    if not self._verdict.done():
+                        self._verdict.set_exception(error)
+                return
+            self._is_over.wait(_PROBE_SECONDS)
+
+    def _judge(self, task: Task, answer: _Answer, was_seen: bool, seconds: float) -> MemplanError | None:
+        where, timeout_seconds = f"{task} at {self._watched[task]}", self._cluster.timeout_seconds
+        has_ended = was_seen and answer is _Answer.REFUSED
+        if self.may_lose_workers and task in self._cluster.workers and (has_ended or self.is_away(task)):
+            return self._without_worker(task)
+        failure = self._launcher.failure(task)
+        if failure is not None and failure.origin is not None:
+            return failure
+        if failure is not None or has_ended:
+            return TrainingError(f"{failure or f'{where} has ended; its own output may say why.'} {RESTART}")
+        if seconds < timeout_seconds:
+            return None
+        if was_seen:
+            return TrainingError(f"{where} has not answered for {timeout_seconds:g} s. {RESTART}")
+        return TrainingError(
+            f"{where} did not start within {timeout_seconds:g} s. Check its output, its address and the "
+            "firewall, or raise --cluster-timeout."
+        )
+
+    def _without_worker(self, task: Task) -> MemplanError | None:
+        workers, timeout_seconds = self._cluster.workers, self._cluster.timeout_seconds
+        if not self.is_away(task) and not self._is_over.is_set():
+            self._away_since[task] = time.monotonic()
+            self._log(
+                f"warning: {task} has ended. Its steps go to the other workers until it is started again."
+            )
+        away_since = dict(self._away_since)
+        if len(away_since) < len(workers):
+            return None
+        if all(map(self._launcher.failure, workers)):
+            return TrainingError(f"Every worker has ended. {self._launcher.failure(task)} {RESTART}")
+        if time.monotonic() - max(away_since.values()) > timeout_seconds:
+            return TrainingError(
+                f"Every worker has ended, and none came back in {timeout_seconds:g} s. {RESTART}"
+            )
+        return None

@@ -1,0 +1,66 @@
+"""The fewest devices that hold a global batch. Each answer, and the count below it, is traced on its own."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+from memplan.analyze.plan import REFERENCE, Plans
+from memplan.analyze.predictor import Predictor
+from memplan.analyze.target import Target
+from memplan.commands.graphs import GraphSource
+from memplan.commands.max_batch import FIRST_SIZE, largest_within
+from memplan.errors import InputError
+from memplan.progress import Progress
+from memplan.result import MinDevices
+from memplan.spread import Spread
+
+
+def _checked_batch_size(source: GraphSource, batch_size: int | None, target: Target) -> int:
+    if batch_size is None:
+        raise InputError("--min-devices needs the global batch. Pass --batch-size.")
+    if source.spread != Spread():
+        raise InputError(f"--min-devices finds the number of devices. Leave out {source.spread.flags}.")
+    if not source.can_replicate:
+        raise InputError("--min-devices needs a model, and this file holds one device's graph. Leave it out.")
+    if target.budget is not None and target.budget.size_bytes is None:
+        raise InputError("--min-devices needs a fixed budget. Give --budget a size, such as 11GB.")
+    return batch_size
+
+
+def fewest_devices(
+    source: GraphSource, batch_size: int | None, target: Target, progress: Progress
+) -> tuple[MinDevices, GraphSource]:
+    """With the source over as many as a plan needs. Only counts that share the batch equally are tried."""
+    batch_size = _checked_batch_size(source, batch_size, target)
+    over = cache(lambda size: source.over(Spread(batch_size // size)))
+    goal = target.goal(0, source.device.memory_bytes)
+    factors = [factor for factor in range(1, math.isqrt(batch_size) + 1) if batch_size % factor == 0]
+    sizes = sorted({*factors, *(batch_size // factor for factor in factors)})
+
+    @cache
+    def plans(size: int) -> Plans:
+        return Plans(Predictor(over(size).graph(batch_size, []), source.device))
+
+    first_size = max(size for size in sizes if size <= FIRST_SIZE)
+    first = plans(first_size).predictor
+
+    def largest(need_bytes: Callable[[int], int], known_to_fit: int = 0) -> int:
+        assert goal.budget_bytes is not None
+        start = known_to_fit + 1 if known_to_fit else first_size
+        return largest_within(need_bytes, goal.budget_bytes, start, first.resident_bytes, known_to_fit, sizes)
+
+    without_plan = largest(lambda size: plans(size).baseline.prediction.required_bytes)
+    with_reference = None
+    if first.graph.reference_nodes:
+        with_reference = largest(
+            lambda size: plans(size).from_nodes([REFERENCE], REFERENCE).prediction.required_bytes
+        )
+    with_plan = largest(
+        lambda size: plans(size).lowest_until_met(goal, target.time_limit_seconds, progress), without_plan
+    )
+    fewest = MinDevices(
+        without_plan=without_plan and batch_size // without_plan,
+        with_reference=with_reference and batch_size // with_reference,
+        with_plan=with_plan and batch_size // with_plan,
+    )
+    return fewest, over(with_plan or 1)

@@ -1,0 +1,96 @@
+"""The uses of `tf.distribute` that TensorFlow does not make public."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.xla.tsl.protobuf import coordination_config_pb2
+from tensorflow.python.distribute import collective_all_reduce_strategy, cross_device_ops, multi_worker_util
+from tensorflow.python.eager import context
+from tensorflow.python.ops import script_ops
+
+# Each gradient is reduced alone and in place. A pack would hold its gradients twice and delay their updates.
+_OPTIONS = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=1)
+
+
+def mirrored_strategy(devices: Sequence[str]) -> Any:
+    strategy = tf.distribute.MirroredStrategy(list(devices))
+    strategy.extended._communication_options = strategy.extended._communication_options.merge(_OPTIONS)
+    return strategy
+
+
+class _Extended(collective_all_reduce_strategy.CollectiveAllReduceExtended):  # type: ignore[misc]
+    def __init__(self, strategy: Any, resolver: Any, find_devices: Callable[[], Sequence[str]]) -> None:
+        self._find_devices = find_devices
+        super().__init__(strategy, resolver, _OPTIONS)
+
+    def _initialize_local_devices(self, cluster_resolver: Any, worker_device: str) -> tuple[Any, str]:
+        devices = tuple(self._find_devices())
+        return devices, tf.DeviceSpec.from_string(devices[0]).device_type
+
+
+class Workers(tf.distribute.MultiWorkerMirroredStrategy):  # type: ignore[misc]
+    """It waits for other workers only in what is traced under `together`.
+
+    So each worker creates its variables alone, and the chief alone can read and save them.
+    """
+
+    def __init__(self, resolver: Any, find_devices: Callable[[], Sequence[str]], num_workers: int) -> None:
+        """`find_devices` is called once the runtime has started, and before anything has allocated.
+
+        With a resolver that names no cluster, this is one of `num_workers` that are not at hand.
+        """
+        extended = _Extended(self, resolver, find_devices)
+        tf.distribute.Strategy.__init__(self, extended)
+        devices, reduction = extended.worker_devices, extended._cross_device_ops
+        if extended._num_workers != num_workers:
+            reduction = cross_device_ops.CollectiveAllReduce(devices, len(devices) * num_workers, _OPTIONS)
+        self._together = num_workers, reduction
+        extended._host_cross_device_ops = tf.distribute.ReductionToOneDevice()
+        extended._num_workers, extended._cross_device_ops = 1, extended._host_cross_device_ops
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        extended = self.extended
+        alone = extended._num_workers, extended._cross_device_ops
+        extended._num_workers, extended._cross_device_ops = self._together
+        try:
+            yield
+        finally:
+            extended._num_workers, extended._cross_device_ops = alone
+
+
+def set_cluster_timeout(jobs: dict[str, list[str]], seconds: float) -> None:
+    """Before `Workers` is created. By default TensorFlow gives up on a silent worker after ten seconds."""
+    milliseconds = int(2000 * seconds)  # memplan's own watch is to speak first
+    context.context().configure_coordination_service(
+        service_type="standalone",
+        service_leader=multi_worker_util.coordination_leader(tf.train.ClusterSpec(jobs)),
+        cluster_register_timeout_in_ms=milliseconds,
+        heartbeat_timeout_in_ms=milliseconds,
+        coordinated_jobs=[
+            coordination_config_pb2.CoordinatedJob(name=job, num_tasks=len(tasks))
+            for job, tasks in jobs.items()
+        ],
+    )
+
+
+def has_started() -> bool:
+    """Whether the runtime has created its devices, after which it can join no cluster."""
+    return bool(context.context()._initialized)
+
+
+def register_py_func(token: str, function: Callable[..., Any]) -> None:
+    """A `PyFunc` op with this token then calls it, whichever process made the graph."""
+    script_ops._py_funcs._funcs = dict(script_ops._py_funcs._funcs) | {token: function}
+
+
+def anonymous_variable(shape: Any, dtype: Any) -> Any:
+    """A handle that is new each time that its op runs."""
+    return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=context.anonymous_name())
+
+
+def skip_all_reduce(optimizer: Any) -> None:
+    """For gradients that are summed over the replicas already. Keras 3 has no argument for that."""
+    getattr(optimizer, "inner_optimizer", optimizer)._all_reduce_sum_gradients = list

@@ -1,0 +1,210 @@
+"""The chief's run under `ParameterServerStrategy`.
+
+It keeps an ordinary model of its own, from which it traces, restores, validates and saves. Keras 3 cannot
+live on parameter servers itself.
+"""
+
+import contextlib
+import json
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from memplan import runtime
+from memplan.analyze.choice import Chosen, PlanChoice
+from memplan.analyze.devices import smallest_device
+from memplan.analyze.predictor import Predictor
+from memplan.analyze.servers import lay_out, server_peaks
+from memplan.cluster.tasks import Cluster, Task
+from memplan.cluster.watch import Watch
+from memplan.errors import InputError, MemplanError
+from memplan.load.capture import CapturedStep
+from memplan.progress import Progress
+from memplan.result import Result
+from memplan.sizes import format_size
+from memplan.train.distributed.connection import DEVICE_AS_JSON, explaining_loss, resolver
+from memplan.train.distributed.master_copy import MasterCopy
+from memplan.train.distributed.remote_step import remote_step
+from memplan.train.distributed.server import ask
+from memplan.train.evaluator import Room
+from memplan.train.run import Run
+from memplan.train.settings import Settings
+from memplan.train.stepper import Outcome, StepAbandonedError, Stepper
+
+_SERVER_NURSERY_HOLES = 128
+_FAREWELL_SECONDS = 5
+_POLL_SECONDS = 0.2
+
+_Value = TypeVar("_Value")
+
+
+class ChiefRun(Run):
+    def __init__(
+        self, settings: Settings, warnings: list[str], progress: Progress, cluster: Cluster, watch: Watch
+    ) -> None:
+        super().__init__(settings, warnings, progress)
+        self._cluster, self._watch = cluster, watch
+        self._address = str(cluster.addresses[cluster.chief])
+
+    def execute(self, choice: PlanChoice) -> Result:
+        self._progress.stage("Waiting for the workers and the parameter servers")
+        # The steps run from the coordinator's threads, and Grappler would merge their reruns.
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+        self._strategy = self._call(
+            tf.distribute.experimental.ParameterServerStrategy, resolver(self._cluster)
+        )
+        try:
+            result = super().execute(choice)
+        except MemplanError as error:
+            self._dismiss(error=error.report())
+            raise
+        self._dismiss(result=result.model_dump_json())
+        return result
+
+    def _call(self, call: Callable[..., _Value], *arguments: Any) -> _Value:
+        with explaining_loss(self._watch):
+            return self._watch.call(call, *arguments)
+
+    def _ask(self, task: Task, request: str, **arguments: Any) -> Any:
+        return json.loads(ask(f"{task.device_prefix}/device:CPU:0", request, **arguments).numpy())
+
+    def _dismiss(self, **ending: Any) -> None:
+        """A task that this misses ends once it finds the chief gone."""
+        tasks = [t for t in (*self._cluster.workers, *self._cluster.servers) if not self._watch.is_away(t)]
+        self._watch.stop()
+        farewells = [self._watch.start(partial(self._ask, task, "end", **ending)) for task in tasks]
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        for farewell in farewells:
+            with contextlib.suppress(TimeoutError):
+                farewell.exception(max(deadline - time.monotonic(), 0))
+
+    def _start_devices(self) -> None:
+        cluster = self._cluster
+        self._devices = [f"{cluster.chief.device_prefix}/device:CPU:0"]
+        self._offers = {
+            task: DEVICE_AS_JSON.validate_python(
+                self._call(partial(self._ask, task, "greet", chief=self._address))
+            )
+            for task in (*cluster.workers, *cluster.servers)
+        }
+        if len({self._offers[task].is_gpu for task in cluster.workers}) > 1:
+            raise InputError(
+                "Some workers have a GPU and some have none. Give all of them the same --device."
+            )
+        self._device = smallest_device([self._offers[task] for task in cluster.workers])
+        self._device_bytes = self._heap_bytes = self._device.memory_bytes
+
+    def _trace(self) -> CapturedStep:
+        return self._model.trace(self._settings.batch_size, self._device.capability)
+
+    def _pack_heaps(self, holes: int | None = None) -> int:
+        """The workers lay out their own."""
+        return 0
+
+    def _room_beside_training(self, chosen: Chosen) -> Room:
+        assert self._captured.update is not None
+        own = Predictor(self._captured.update.graph, self._settings.device)
+        return Room(own, 0, runtime.cpu_limit_bytes(), self._devices[0])
+
+    def _make_stepper(self, chosen: Chosen) -> Stepper:
+        cluster, captured, update = self._cluster, self._captured, self._captured.update
+        assert update is not None
+        layout = lay_out(update.graph, len(cluster.servers))
+        device = "GPU:0" if self._device.is_gpu else "CPU:0"
+        predicted = {f"{task}/{device}": chosen.plan.prediction.peak for task in cluster.workers}
+        for task, peak in zip(cluster.servers, server_peaks(layout, len(cluster.workers)), strict=True):
+            predicted[f"{task}/CPU:0"] = peak
+            if peak.low_bytes > self._offers[task].memory_bytes:
+                raise InputError(
+                    f"{task} needs {format_size(peak.low_bytes)} for its weights and their optimizer state, "
+                    f"and has {format_size(self._offers[task].memory_bytes)}. Add parameter servers."
+                )
+        for_workers = {
+            "chief": self._address,
+            "holes": chosen.plan.prediction.nursery_holes,
+            "workspace_limit_bytes": self._predictor.workspace_limit_bytes,
+        }
+        for_servers = for_workers | {"holes": _SERVER_NURSERY_HOLES}
+        for task in (*cluster.workers, *cluster.servers):
+            preparation = for_servers if task in cluster.servers else for_workers
+            self._call(partial(self._ask, task, "prepare", **preparation))
+        master = self._call(MasterCopy, self._strategy, update, layout)
+        step = remote_step(captured, chosen.plan, layout, master.variable, for_workers)
+        coordinator = tf.distribute.coordinator.ClusterCoordinator(self._strategy)
+        self._watch.may_lose_workers = True
+        common = partial(coordinator.schedule, step), self._meter, predicted, self._settings, self._progress
+        return _ChiefStepper(cluster, self._watch, master, self._model.workload.model.optimizer, *common)
+
+    def _remarks(self, result: Result) -> Iterator[str]:
+        yield from super()._remarks(result)
+        measured = {measurement.device.partition("/")[0] for measurement in result.measurements}
+        if result.losses and (idle := [str(t) for t in self._cluster.workers if str(t) not in measured]):
+            yield f"No step went to {', '.join(idle)}, so nothing was measured there."
+
+
+class _ChiefStepper(Stepper):
+    """It keeps a step under way for each worker. A call of `step` ends with whichever is done first."""
+
+    def __init__(
+        self, cluster: Cluster, watch: Watch, master: MasterCopy, optimizer: Any, *common: Any
+    ) -> None:
+        super().__init__(*common)
+        self._cluster, self._watch, self._master, self._optimizer = cluster, watch, master, optimizer
+        self._unsent: deque[Any] = deque()
+        self._under_way: list[Future[Any]] = []
+        self._is_fetched = False
+        self._last_done_at: float | None = None
+
+    def feed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """It reads ahead for the other workers."""
+        owed: deque[Any] = deque()
+        while True:
+            delay_steps, wanted = self._cluster.startup_delay_steps, len(self._cluster.workers)
+            wanted = min(wanted, 1 + len(self.losses) // delay_steps) if delay_steps else wanted
+            while len(owed) < wanted and (batch := next(batches, None)) is not None:
+                owed.append(batch)
+                self._unsent.append(batch)
+            if not owed:
+                return
+            yield owed.popleft()
+
+    def fetch_variables(self) -> None:
+        if self.losses and not self._is_fetched:
+            with explaining_loss(self._watch):
+                self._watch.call(self._master.fetch)
+            self._is_fetched = True
+
+    def _outcome(self, batch: Any, is_last: bool, is_traced: bool) -> Outcome:
+        started_at = self._last_done_at or time.perf_counter()
+        with explaining_loss(self._watch):
+            # Pruning sets its masks from the fetched weights.
+            self._watch.call(self._master.send_settings, bool(self.losses) and not self._is_fetched)
+            self._is_fetched = False
+            while self._unsent:
+                tensors = [tf.constant(array) for array in tf.nest.flatten(self._unsent.popleft())]
+                self._under_way.append(self._watch.start(self._run(args=tensors).fetch))
+            while (done := self._watch.first_done(self._under_way, _POLL_SECONDS)) is None:
+                self._give_up_if_stopped()
+            self._under_way.remove(done)
+            scalars, answers = done.result()
+        if hasattr(self._optimizer.iterations, "assign_add"):  # a Keras schedule's logged rate follows it
+            self._optimizer.iterations.assign_add(1)
+        self._last_done_at = time.perf_counter()
+        peaks = [json.loads(answer) for answer in answers]
+        signals = [self.signals.received, *(signal for _, _, signal in peaks)]
+        return Outcome(
+            scalars=[{name: float(value) for name, value in scalars.items()}],
+            peaks_bytes={device: peak_bytes for device, peak_bytes, _ in peaks},
+            seconds=self._last_done_at - started_at,
+            stop_signal=next(filter(None, signals), None),
+        )
+
+    def _give_up_if_stopped(self) -> None:
+        """A scheduler's signal ends the workers too, and their steps then never come back."""
+        if self.signals.received is not None and all(map(self._watch.is_away, self._cluster.workers)):
+            raise StepAbandonedError

@@ -1,0 +1,38 @@
+"""What both kinds of cluster share: TensorFlow's view of the tasks, and the errors of a lost one."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+from pydantic import TypeAdapter
+
+from memplan.analyze.devices import Device
+from memplan.cluster.tasks import Cluster
+from memplan.cluster.watch import Watch
+from memplan.errors import summarize
+
+DEVICE_AS_JSON = TypeAdapter(Device)
+_OF_A_LOST_TASK = (
+    tf.errors.UnavailableError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+)
+
+
+def resolver(cluster: Cluster) -> Any:
+    return tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(cluster.jobs()),
+        task_type=cluster.task.job,
+        task_id=cluster.task.number,
+        rpc_layer="grpc",
+    )
+
+
+@contextlib.contextmanager
+def explaining_loss(watch: Watch) -> Iterator[None]:
+    try:
+        yield
+    except _OF_A_LOST_TASK as error:
+        raise watch.lost_connection(summarize(error)) from error
