@@ -6,7 +6,9 @@ import sys
 
 
 def clean_environment():
-    return {name: value for name, value in os.environ.items() if not name.startswith(("TF_", "KERAS_"))}
+    return {
+        name: value for name, value in os.environ.items() if not name.startswith(("TF_", "KERAS_", "SLURM"))
+    }
 
 
 def python(*arguments, cwd, **variables):

@@ -14,6 +14,7 @@ from memplan.analyze.predictor import Predictor
 from memplan.errors import InputError
 from memplan.progress import Progress
 from memplan.sizes import GIB, MIB
+from memplan.spread import Spread
 
 STEP = training_step()
 
@@ -22,7 +23,7 @@ def choose(path=None, graph=STEP, device="cpu", budget=None, foreign_bytes=0):
     """In the order of `memplan train`."""
     choice = PlanChoice(path, None, budget, None, None)
     predictor = Predictor(graph, find_device(device), foreign_bytes)
-    choice.check_batch(graph.batch_size, graph.num_clones)
+    choice.check_batch(graph.batch_size, graph.spread)
     choice.check_graph(predictor)
     return choice.choose(Plans(predictor), GIB, Progress())
 
@@ -103,7 +104,7 @@ def test_a_plan_that_was_cut_short_is_refused(path):
         (training_step(activation="Tanh"), "another graph.*layers"),
         (replace(training_step(batch_size=5), batch_size=4), "another graph.*input shape"),
         (training_step(batch_size=8), "made for --batch-size 4, not 8"),
-        (replace(STEP, num_clones=2), "made for --num-clones 1, not 2"),
+        (replace(STEP, spread=Spread(2)), "made for --num-clones 1, not --num-clones 2"),
         (replace(training_step(depth=13), versions="tensorflow 3.0.0"), "another graph.*weights"),
     ],
 )

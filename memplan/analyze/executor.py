@@ -18,10 +18,17 @@ def unpinned_orders(graph: Graph) -> list[Integers]:
 
 def _by_readiness(graph: Graph, oldest_first: bool) -> Integers:
     successors: list[list[int]] = [[] for _ in graph.ops]
-    for op, predecessors in enumerate(graph.predecessors):
+    waiting = []
+    last_collectives: dict[int, int] = {}  # by clone: unpinned, they keep the program's order
+    for op in range(len(graph.ops)):
+        predecessors = graph.predecessors[op]
+        if graph.ops[op].collective is not None:
+            clone = graph.ops[op].clone
+            predecessors += (last_collectives[clone],) if clone in last_collectives else ()
+            last_collectives[clone] = op
         for earlier in predecessors:
             successors[earlier].append(op)
-    waiting = [len(predecessors) for predecessors in graph.predecessors]
+        waiting.append(len(predecessors))
     ready = deque(op for op, count in enumerate(waiting) if count == 0)
     order = []
     while ready:

@@ -16,6 +16,7 @@ def optimise(traced: TracedStep, devices: Sequence[str], capability: float | Non
     """The graph after Grappler, with a device on every node. `capability` is that of the GPUs among them."""
     graph, graph_def = traced.graph, traced.graph_def
     _fold_static_shapes(graph, graph_def)
+    _unchain_collectives(graph_def)
     _place(graph_def, devices)
     for node in graph_def.node:
         # Lowered control flow has no single order to pin, and every node has its device by now.
@@ -53,6 +54,17 @@ def _fold_static_shapes(graph: Any, graph_def: Any) -> None:
         for position, name in enumerate(node.input):
             if name in replacements:
                 node.input[position] = replacements[name]
+
+
+def _unchain_collectives(graph_def: Any) -> None:
+    """Tracing chains them in program order, where every gradient waits for the last synchronised batch norm.
+
+    A plan gives all replicas one order anyway.
+    """
+    collectives = [node for node in graph_def.node if node.op.startswith("Collective")]
+    links = {f"^{node.name}" for node in collectives}
+    for node in collectives:
+        node.input[:] = [name for name in node.input if name not in links]
 
 
 def _place(graph_def: Any, devices: Sequence[str]) -> None:
