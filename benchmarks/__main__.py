@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import accuracy, cost_graphs, gpu_traces, reference_models, search_time, step_time
+from benchmarks import accuracy, clusters, cost_graphs, gpu_traces, reference_models, search_time, step_time
 
 BENCHMARKS = {
     "accuracy": accuracy.run,
@@ -10,6 +10,7 @@ BENCHMARKS = {
     "step-time": step_time.run,
     "cost-graphs": cost_graphs.run,
     "search-time": search_time.run,
+    "clusters": clusters.run,
     "largest-batch": reference_models.run_largest_batch,
     "full-size": reference_models.run_full_size,
     "learning": reference_models.run_learning,

@@ -1,10 +1,12 @@
 """Starts TensorFlow with the process-wide settings that predictions assume."""
 
+import atexit
 import contextlib
 import logging
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 
 from memplan.analyze.devices import Allocator, host_memory_bytes, note_gpus_taken, parse_workspace_limit
@@ -15,6 +17,7 @@ LOCAL_TASK = "/job:localhost/replica:0/task:0"
 CPU_LIMIT_VARIABLE = "TF_CPU_BFC_MEM_LIMIT_IN_MB"
 _WORKSPACE_VARIABLE = "TF_CUDNN_WORKSPACE_LIMIT_IN_MB"
 _DEFAULT_WORKSPACE_MIB = 256  # TensorFlow's own is 8 GiB
+_EXIT_HANDLERS_SECONDS = 10
 _SETTINGS = {
     # With oneDNN off, every CPU tensor goes through the allocator class that GPUs use.
     "TF_ENABLE_ONEDNN_OPTS": "0",
@@ -34,14 +37,25 @@ def set_verbose(verbose: bool) -> None:
     _verbose = verbose
 
 
+def is_verbose() -> bool:
+    return _verbose
+
+
 def note_cluster_joined() -> None:
     global _has_joined_cluster
     _has_joined_cluster = True
 
 
-def has_joined_cluster() -> bool:
-    """TensorFlow cannot stop its server, and while it shuts down it waits for tasks that have ended."""
-    return _has_joined_cluster
+def exit_if_in_cluster(status: int) -> None:
+    """At a normal exit, TensorFlow can wait for ever for tasks that have ended."""
+    if _has_joined_cluster:
+        handlers = threading.Thread(target=atexit._run_exitfuncs, daemon=True)
+        handlers.start()
+        handlers.join(_EXIT_HANDLERS_SECONDS)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError):
+                stream.flush()
+        os._exit(status)
 
 
 def is_configured() -> bool:

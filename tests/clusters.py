@@ -54,7 +54,7 @@ def tf_config(jobs, job, index):
     return json.dumps({"cluster": jobs, "task": {"type": job, "index": index}})
 
 
-def wait_until(is_so, seconds=240):
+def wait_until(is_so, seconds=120):
     deadline = time.monotonic() + seconds
     while not is_so():
         assert time.monotonic() < deadline, "it did not happen in time"
@@ -85,7 +85,7 @@ class Started:
         wait_until(lambda: text in self.stderr or self.process.poll() is not None)
         assert text in self.stderr
 
-    def ends_with(self, status, seconds=300):
+    def ends_with(self, status, seconds=180):
         assert self.process.wait(seconds) == status, self.stderr[-3000:]
         assert "Traceback" not in self.stderr
         return self

@@ -10,6 +10,7 @@ from memplan.errors import InputError
 from memplan.load.complete import complete_workload
 from memplan.recipes.recipe import Recipe
 from memplan.train.data import open_data
+from memplan.train.data_arrays import Share
 from memplan.workload import ModelRequest, Workload
 
 IMAGES = np.arange(5, dtype=np.float32).reshape(5, 1, 1, 1) * np.ones((4, 4, 1), np.float32)
@@ -57,6 +58,18 @@ def write_images(folder, class_count=3):
         pixels = np.full((6, 9, 3), 51 * index, np.uint8)
         (folder / f"class{index}" / "a.PNG").write_bytes(tf.io.encode_png(pixels).numpy())
         (folder / f"class{index}" / "b.jpg").write_bytes(tf.io.encode_jpeg(pixels[..., :1]).numpy())
+
+
+@pytest.mark.parametrize("has_images", [False, True])
+def test_the_workers_shares_make_up_the_batches_of_one_device(sparse, tmp_path, has_images):
+    write_images(tmp_path)
+    path = tmp_path if has_images else None
+    whole, *shares = (
+        list(itertools.islice(open_data(sparse, path, 4, 0, share=share).batches, 3))
+        for share in (Share(), Share(0, 2), Share(1, 2))
+    )
+    joined = tf.nest.map_structure(lambda *parts: np.concatenate(parts), *shares)
+    tf.nest.map_structure(np.testing.assert_array_equal, joined, whole)
 
 
 def test_synthetic_data_follows_the_seed(sparse):

@@ -5,7 +5,8 @@ import pytest
 from memplan.analyze import devices
 from memplan.analyze.devices import Allocator, find_device
 from memplan.analyze.profiles import built_in_profiles, read_profile, stored_profile_path, write_profile
-from memplan.commands import analyze_model
+from memplan.cluster.find import ClusterOptions, find_cluster, gpu_variables
+from memplan.commands import analyze_model, train_model
 from memplan.commands.local import local_device
 from memplan.errors import InputError
 from memplan.sizes import MIB
@@ -206,3 +207,24 @@ def test_the_environment_selects_a_gpus_allocator_unless_a_flag_does(monkeypatch
 def test_bad_settings_are_refused(arguments, message):
     with pytest.raises(InputError, match=message):
         find_device(*arguments)
+
+
+def test_of_unequal_cards_the_smallest_sets_the_budget(driver):
+    driver(TWO_CARDS)
+    device = local_device(None, None, None, num_clones=2)
+    assert (device.name, device.memory_bytes) == ("NVIDIA L40S", (30000 - 500 - 1536) * MIB)
+    assert "of the smallest (NVIDIA L40S) hold for all" in device.warnings[-1]
+
+
+@pytest.mark.parametrize("flags", [{"num_clones": 3}, {"local_workers": 3}])
+def test_more_clones_than_gpus_are_refused(driver, flags):
+    driver(TWO_CARDS)
+    with pytest.raises(InputError, match="3 clones need 3 GPUs, and this process can see 2"):
+        train_model("unet", **flags)
+
+
+def test_workers_on_one_machine_take_its_gpus_in_turn(driver):
+    driver(TWO_CARDS)
+    cluster = find_cluster(ClusterOptions(worker_hosts="a:1,a:2,b:1", task=0), None, None)
+    taken = [gpu_variables(cluster, task, 1).get("CUDA_VISIBLE_DEVICES") for task in cluster.workers]
+    assert taken == ["GPU-aa11", "GPU-bb22", None]

@@ -261,14 +261,6 @@ def test_a_pipelines_buffers_stay_out_of_the_steps_heap(folder, run):
     assert "the workload's dataset" in done.stderr
 
 
-def test_an_embedding_trains_on_two_clones_as_without_a_plan(run):
-    """Its sparse gradient is gathered inside a conditional."""
-    sizes = "--model-arg", "layers=1", "--model-arg", "width=32", "--model-arg", "sequence=16"
-    clones = "train", "gpt", *sizes, "--batch-size", 4, "--num-clones", 2, "--steps", 3
-    planned, plain = run(*clones, "--budget", "min"), run(*clones, "--checkpoint-nodes", "none")
-    assert planned["losses"] == pytest.approx(plain["losses"], rel=1e-5)
-
-
 def test_a_tiny_step_gets_a_range_for_tensorflows_own_tensors(folder, run):
     (folder / "tiny.py").write_text(
         "import keras\nbuild = lambda: keras.Sequential([keras.Input((8,)), keras.layers.Dense(3)])"

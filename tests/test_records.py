@@ -11,6 +11,7 @@ from benchmarks.sample_records import record, write_records
 from memplan.errors import InputError
 from memplan.load.fields import Encoding, Field
 from memplan.recipes.recipe import Records, Transform
+from memplan.train.data_arrays import Share
 from memplan.train.data_location import locate_training_data, locate_validation_data
 from memplan.train.preprocess import Example, preprocess
 from memplan.train.record_files import CORRUPT, read_records
@@ -51,6 +52,19 @@ def batches(path, seed=None, is_segmentation=False, **settings):
     return record_batches(
         RecordTask(Records((str(path),), **settings), (4, 4, 3), is_segmentation, 255, 4, seed)
     )
+
+
+def test_each_worker_decodes_its_own_share_of_the_same_batches(tmp_path):
+    records = Records((str(write_records(tmp_path / "data", classified(12))),), epochs=1)
+    whole, first, second = (
+        [
+            labels.tolist()
+            for _, labels, _ in record_batches(RecordTask(records, (4, 4, 3), False, 255, 4, 7, s))
+        ]
+        for s in (Share(), Share(0, 2), Share(1, 2))
+    )
+    assert len(whole) == 3
+    assert [ours + theirs for ours, theirs in zip(first, second, strict=True)] == whole
 
 
 def test_corrupt_records_are_skipped_and_counted(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from memplan.load import tensorflow_private
+from memplan.load import private_strategies, tensorflow_private
 from memplan.load.trace_file import allocations
 from memplan.sizes import MIB
 from memplan.train import trace
@@ -109,18 +109,25 @@ def test_outputs_regain_their_structure():
 
 
 def test_the_pack_size_reaches_the_all_reduce():
-    seen = []
+    strategy = private_strategies.mirrored_strategy([CPU])
+    assert strategy.extended._communication_options.bytes_per_pack == 1
 
-    class Recording(tf.distribute.ReductionToOneDevice):
-        def batch_reduce(self, reduce_op, value_destination_pairs, options=None):
-            seen.append(options.bytes_per_pack)
-            return super().batch_reduce(reduce_op, value_destination_pairs, options)
 
-    strategy = tf.distribute.MirroredStrategy([CPU], Recording())
-    tensorflow_private.set_all_reduce_pack_bytes(strategy, 123)
-    value = strategy.run(lambda: tf.ones(2))
-    strategy.extended.batch_reduce_to("SUM", [(value, value)])
-    assert seen == [123]
+def test_workers_reduce_each_tensor_alone_and_only_while_together():
+    no_cluster = tf.distribute.cluster_resolver.SimpleClusterResolver(tf.train.ClusterSpec({}))
+    strategy = private_strategies.Workers(no_cluster, lambda: [CPU], 8)
+    with strategy.scope():
+        summed_on_read = tf.VariableSynchronization.ON_READ, tf.VariableAggregation.SUM
+        variable = tf.Variable([1.0, 2.0], synchronization=summed_on_read[0], aggregation=summed_on_read[1])
+
+    def step():
+        return tf.distribute.get_replica_context().all_reduce("SUM", [variable + 1, tf.ones(3)])
+
+    with strategy.together():
+        graph = tf.function(lambda: strategy.run(step)).get_concrete_function().graph
+    reductions = [op for op in graph.get_operations() if op.type == "CollectiveReduceV2"]
+    assert [tf.get_static_value(op.inputs[1]) for op in reductions] == [8, 8]
+    assert variable.numpy().tolist() == [1, 2]
 
 
 def test_a_profile_holds_the_allocators_records():

@@ -265,7 +265,16 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not suit the terminal's encoding
     try:
-        app(respelled(sys.argv[1:] if arguments is None else arguments, app), prog_name="memplan")
+        _run(sys.argv[1:] if arguments is None else arguments)
+    except SystemExit as ending:
+        if runtime := sys.modules.get("memplan.runtime"):  # --help does without it
+            runtime.exit_if_in_cluster(int(ending.code or 0))
+        raise
+
+
+def _run(arguments: list[str]) -> None:
+    try:
+        app(respelled(arguments, app), prog_name="memplan")
     except MemplanError as error:
         typer.echo(str(error) if isinstance(error, StoppedError) else f"error: {error}", err=True)
         sys.exit(error.exit_status)

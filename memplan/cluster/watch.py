@@ -51,7 +51,9 @@ class Watch:
         self._is_over = threading.Event()
         self._lock = threading.Lock()
         self._watched: dict[Task, Address] = {}
-        self._away_since: dict[Task, float] = {}
+        self._seen: set[Task] = set()
+        self._away: set[Task] = set()  # workers that ended, and have run no step since
+        self._last_loss_at = 0.0
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         self._idle_threads = threading.Semaphore(0)
         self.may_lose_workers = False  # once an asynchronous cluster has started
@@ -75,7 +77,16 @@ class Watch:
             threading.Thread(target=self._follow, args=(task, address), daemon=True).start()
 
     def is_away(self, task: Task) -> bool:
-        return task in self._away_since
+        return task in self._away
+
+    def note_step(self, worker: Task) -> None:
+        if self.is_away(worker) and _probe(self._watched[worker]) is _Answer.ALIVE:
+            self._away.discard(worker)
+            self._log(f"{worker} is back.")
+
+    def wait_for_all(self) -> None:
+        while len(self._seen) < len(self._watched):
+            self.first_done([], _POLL_SECONDS)
 
     def start(self, call: Callable[[], _Value]) -> Future[_Value]:
         """In a thread that, unlike an executor's, does not keep the process from ending."""
@@ -117,25 +128,25 @@ class Watch:
             self._idle_threads.release()
 
     def _follow(self, task: Task, address: Address) -> None:
-        was_seen, answered_at = False, time.monotonic()
+        answered_at = time.monotonic()
         while not self._is_over.is_set():
             answer = _probe(address)
             if answer is _Answer.ALIVE:
-                was_seen, answered_at = True, time.monotonic()
-                if self._away_since.pop(task, None) is not None:
-                    self._log(f"{task} is back.")
-            elif error := self._judge(task, answer, was_seen, time.monotonic() - answered_at):
+                self._seen.add(task)
+                answered_at = time.monotonic()
+            elif error := self._judge(task, answer, time.monotonic() - answered_at):
                 with self._lock:
                     if not self._verdict.done():
                         self._verdict.set_exception(error)
                 return
             self._is_over.wait(_PROBE_SECONDS)
 
-    def _judge(self, task: Task, answer: _Answer, was_seen: bool, seconds: float) -> MemplanError | None:
+    def _judge(self, task: Task, answer: _Answer, seconds: float) -> MemplanError | None:
         where, timeout_seconds = f"{task} at {self._watched[task]}", self._cluster.timeout_seconds
+        was_seen = task in self._seen
         has_ended = was_seen and answer is _Answer.REFUSED
         if self.may_lose_workers and task in self._cluster.workers and (has_ended or self.is_away(task)):
-            return self._without_worker(task)
+            return self._without_worker(task, seconds)
         failure = self._launcher.failure(task)
         if failure is not None and failure.origin is not None:
             return failure
@@ -150,20 +161,19 @@ class Watch:
             "firewall, or raise --cluster-timeout."
         )
 
-    def _without_worker(self, task: Task) -> MemplanError | None:
+    def _without_worker(self, task: Task, seconds: float) -> MemplanError | None:
+        """TensorFlow takes workers back only while all of them are up."""
         workers, timeout_seconds = self._cluster.workers, self._cluster.timeout_seconds
         if not self.is_away(task) and not self._is_over.is_set():
-            self._away_since[task] = time.monotonic()
-            self._log(
-                f"warning: {task} has ended. Its steps go to the other workers until it is started again."
-            )
-        away_since = dict(self._away_since)
-        if len(away_since) < len(workers):
+            self._away.add(task)
+            self._last_loss_at = time.monotonic()
+            self._log(f"warning: {task} has ended. Any other workers go on until it is started again.")
+        if len(self._away) < len(workers):
             return None
-        if all(map(self._launcher.failure, workers)):
-            return TrainingError(f"Every worker has ended. {self._launcher.failure(task)} {RESTART}")
-        if time.monotonic() - max(away_since.values()) > timeout_seconds:
-            return TrainingError(
-                f"Every worker has ended, and none came back in {timeout_seconds:g} s. {RESTART}"
-            )
-        return None
+        if failure := self._launcher.failure(task):  # nobody else will start it again
+            return TrainingError(f"Every worker has ended. {failure} {RESTART}")
+        if min(seconds, time.monotonic() - self._last_loss_at) < timeout_seconds:
+            return None
+        return TrainingError(
+            f"Every worker has ended, and {task} did not come back within {timeout_seconds:g} s. {RESTART}"
+        )

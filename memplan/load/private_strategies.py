@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.xla.tsl.protobuf import coordination_config_pb2
-from tensorflow.python.distribute import collective_all_reduce_strategy, cross_device_ops, multi_worker_util
+from tensorflow.python.distribute import collective_all_reduce_strategy, cross_device_ops
 from tensorflow.python.eager import context
 from tensorflow.python.ops import script_ops
 
@@ -21,8 +20,14 @@ def mirrored_strategy(devices: Sequence[str]) -> Any:
 
 
 class _Extended(collective_all_reduce_strategy.CollectiveAllReduceExtended):  # type: ignore[misc]
+    """memplan watches the tasks itself. TensorFlow's checks would hold Python's lock while they wait."""
+
+    _enable_check_health = False
+
     def __init__(self, strategy: Any, resolver: Any, find_devices: Callable[[], Sequence[str]]) -> None:
         self._find_devices = find_devices
+        if resolver.cluster_spec():
+            context.context().configure_coordination_service(service_type="")
         super().__init__(strategy, resolver, _OPTIONS)
 
     def _initialize_local_devices(self, cluster_resolver: Any, worker_device: str) -> tuple[Any, str]:
@@ -59,21 +64,6 @@ class Workers(tf.distribute.MultiWorkerMirroredStrategy):  # type: ignore[misc]
             yield
         finally:
             extended._num_workers, extended._cross_device_ops = alone
-
-
-def set_cluster_timeout(jobs: dict[str, list[str]], seconds: float) -> None:
-    """Before `Workers` is created. By default TensorFlow gives up on a silent worker after ten seconds."""
-    milliseconds = int(2000 * seconds)  # memplan's own watch is to speak first
-    context.context().configure_coordination_service(
-        service_type="standalone",
-        service_leader=multi_worker_util.coordination_leader(tf.train.ClusterSpec(jobs)),
-        cluster_register_timeout_in_ms=milliseconds,
-        heartbeat_timeout_in_ms=milliseconds,
-        coordinated_jobs=[
-            coordination_config_pb2.CoordinatedJob(name=job, num_tasks=len(tasks))
-            for job, tasks in jobs.items()
-        ],
-    )
 
 
 def has_started() -> bool:

@@ -80,25 +80,23 @@ def _summed(gradients: Sequence[Any]) -> list[Any]:
     replica = tf.distribute.get_replica_context()
     if replica.num_replicas_in_sync == 1:
         return list(gradients)
-    parts = [_among_all_rows(each) if isinstance(each, tf.IndexedSlices) else each for each in gradients]
+    parts = list(map(_among_all_rows, gradients))
     return [
         tf.IndexedSlices(*total, gradient.dense_shape) if isinstance(total, tuple) else total
         for gradient, total in zip(gradients, replica.all_reduce("SUM", parts), strict=True)
     ]
 
 
-def _among_all_rows(gradient: Any) -> tuple[Any, Any]:
+def _among_all_rows(gradient: Any) -> Any:
     """An embedding's rows and their indices, with zeros in the places of the other replicas' rows.
 
     Adding these up joins them in tensors of a known size, which TensorFlow's own gathering does not.
     """
+    rows = gradient.values.shape[0] if isinstance(gradient, tf.IndexedSlices) else None
+    if rows is None:
+        return gradient
     replica = tf.distribute.get_replica_context()
-    before = tf.get_static_value(replica.replica_id_in_sync_group)
-    places = tf.constant([[before, replica.num_replicas_in_sync - 1 - before]], tf.int32)
-    values, indices = (
-        tf.pad(
-            part, tf.pad(places * (part.shape[0] or tf.shape(part)[0]), [[0, part.shape.rank - 1], [0, 0]])
-        )
-        for part in (gradient.values, tf.cast(gradient.indices, tf.int64))
-    )
-    return values, indices
+    position = int(tf.get_static_value(replica.replica_id_in_sync_group))
+    padding = position * rows, (replica.num_replicas_in_sync - 1 - position) * rows
+    values = tf.pad(gradient.values, [padding, *[(0, 0)] * (gradient.values.shape.rank - 1)])
+    return values, tf.pad(tf.cast(gradient.indices, tf.int64), [padding])

@@ -6,6 +6,7 @@ live on parameter servers itself.
 
 import contextlib
 import json
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ from memplan.analyze.choice import Chosen, PlanChoice
 from memplan.analyze.devices import smallest_device
 from memplan.analyze.predictor import Predictor
 from memplan.analyze.servers import lay_out, server_peaks
-from memplan.cluster.tasks import Cluster, Task
+from memplan.cluster.tasks import WORKER, Cluster, Task
 from memplan.cluster.watch import Watch
 from memplan.errors import InputError, MemplanError
 from memplan.load.capture import CapturedStep
@@ -53,6 +54,9 @@ class ChiefRun(Run):
 
     def execute(self, choice: PlanChoice) -> Result:
         self._progress.stage("Waiting for the workers and the parameter servers")
+        self._watch.wait_for_all()
+        if not runtime.is_verbose():
+            tf.get_logger().setLevel(logging.CRITICAL)  # it reports each attempt to reach a lost worker
         # The steps run from the coordinator's threads, and Grappler would merge their reruns.
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
         self._strategy = self._call(
@@ -75,7 +79,7 @@ class ChiefRun(Run):
 
     def _dismiss(self, **ending: Any) -> None:
         """A task that this misses ends once it finds the chief gone."""
-        tasks = [t for t in (*self._cluster.workers, *self._cluster.servers) if not self._watch.is_away(t)]
+        tasks = [*self._cluster.workers, *self._cluster.servers]
         self._watch.stop()
         farewells = [self._watch.start(partial(self._ask, task, "end", **ending)) for task in tasks]
         deadline = time.monotonic() + _FAREWELL_SECONDS
@@ -196,10 +200,11 @@ class _ChiefStepper(Stepper):
             self._optimizer.iterations.assign_add(1)
         self._last_done_at = time.perf_counter()
         peaks = [json.loads(answer) for answer in answers]
-        signals = [self.signals.received, *(signal for _, _, signal in peaks)]
+        self._watch.note_step(Task(WORKER, peaks[0]["number"]))
+        signals = [self.signals.received, *(peak["signal"] for peak in peaks)]
         return Outcome(
             scalars=[{name: float(value) for name, value in scalars.items()}],
-            peaks_bytes={device: peak_bytes for device, peak_bytes, _ in peaks},
+            peaks_bytes={peak["device"]: peak["bytes"] for peak in peaks},
             seconds=self._last_done_at - started_at,
             stop_signal=next(filter(None, signals), None),
         )

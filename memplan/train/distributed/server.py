@@ -60,9 +60,13 @@ class _Requests:
             runtime.set_workspace_limit(workspace_limit_bytes)
         tf.config.experimental.reset_memory_stats(self._name)
 
-    def peak(self) -> tuple[str, int, int | None]:
-        name = f"{self._cluster.task}/{short_name(self._name)}"
-        return name, tf.config.experimental.get_memory_info(self._name)["peak"], self.signals.received
+    def peak(self) -> dict[str, Any]:
+        return {
+            "number": self._cluster.task.number,
+            "device": f"{self._cluster.task}/{short_name(self._name)}",
+            "bytes": tf.config.experimental.get_memory_info(self._name)["peak"],
+            "signal": self.signals.received,
+        }
 
     def end(self, result: str | None = None, error: Any = None) -> None:
         if result is not None:

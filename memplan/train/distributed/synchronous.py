@@ -12,7 +12,7 @@ from memplan.analyze.planners.goal import Goal
 from memplan.analyze.predictor import Peak
 from memplan.cluster.tasks import Cluster
 from memplan.cluster.watch import Watch
-from memplan.load.private_strategies import Workers, set_cluster_timeout
+from memplan.load.private_strategies import Workers
 from memplan.progress import Progress
 from memplan.result import Result
 from memplan.train.checkpoints import State
@@ -38,8 +38,7 @@ class WorkerRun(Run):
     def execute(self, choice: PlanChoice) -> Result:
         cluster, team = self._cluster, self._team
         self._progress.stage("Waiting for the other workers")
-        set_cluster_timeout(cluster.jobs(), cluster.timeout_seconds)
-        self._workers = team.call(Workers, resolver(cluster), self._take_devices, len(cluster.workers))
+        self._workers = Workers(resolver(cluster), self._take_devices, len(cluster.workers))
         with team.sharing_failure():
             self._agree(choice)
             result = super().execute(choice)

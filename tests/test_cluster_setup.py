@@ -1,0 +1,139 @@
+"""How a process finds its cluster and its place in it. None of this starts TensorFlow."""
+
+import json
+import os
+import socket
+
+import pytest
+from clusters import tf_config
+
+from memplan import train_model
+from memplan.cluster.find import ClusterOptions, find_cluster
+from memplan.cluster.slurm import expand_hosts
+from memplan.cluster.tasks import Task
+from memplan.errors import InputError
+
+WORKERS = {"worker": ["a:1", "b:2"]}
+SLURM = {
+    "SLURM_STEP_NUM_TASKS": "5",
+    "SLURM_STEP_NODELIST": "gpu[09-10],big",
+    "SLURM_STEP_TASKS_PER_NODE": "2(x2),1",
+    "SLURM_PROCID": "3",
+    "SLURMD_NODENAME": "gpu10",
+}
+
+
+@pytest.fixture
+def find(monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("SLURM", "TF_CONFIG"))]:
+        monkeypatch.delenv(name)
+
+    def find(variables=None, workers=None, servers=None, evaluates_only=False, **options):
+        for name, value in (
+            {"TF_CONFIG": variables} if isinstance(variables, str) else variables or {}
+        ).items():
+            monkeypatch.setenv(name, value)
+        return find_cluster(ClusterOptions(**options), workers, servers, evaluates_only)
+
+    return find
+
+
+@pytest.mark.parametrize(
+    "text", ["", " ", "{}", '{"cluster": {}}', tf_config({"worker": ["a:1"]}, "worker", 0)]
+)
+def test_without_other_tasks_a_process_trains_alone(find, text):
+    assert find(text, master="local", task=0) is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        tf_config(WORKERS, "worker", 1),
+        "\ufeff" + json.dumps(json.loads(tf_config(WORKERS, "worker", "1")), indent=2).replace("\n", "\r\n"),
+        tf_config({"worker": {"1": "grpc://B:2", "0": " a:1 "}, "evaluator": ["c:3"], "ps": []}, "worker", 1),
+    ],
+)
+def test_tf_config_reads_as_schedulers_write_it(find, text):
+    cluster = find(text)
+    assert (cluster.jobs(), cluster.task, cluster.is_chief) == (WORKERS, Task("worker", 1), False)
+
+
+def test_a_chief_is_a_worker_unless_there_are_parameter_servers(find):
+    jobs = {"master": ["[::1]:3"], **WORKERS}
+    assert list(map(str, find(tf_config(jobs, "master", 0)).workers)) == ["chief:0", "worker:0", "worker:1"]
+    cluster = find(tf_config(jobs | {"ps": ["c:4"]}, "master", 0))
+    assert (len(cluster.workers), cluster.is_chief, cluster.launched) == (2, True, ())
+    assert cluster.jobs()["chief"] == ["[::1]:3"]
+
+
+def test_without_a_chief_the_first_asynchronous_worker_becomes_one(find):
+    cluster = find(worker_hosts="a:1, b:2,", ps_hosts="c:3", task=0)
+    assert (cluster.task, cluster.launched) == (Task("chief", 0), (Task("worker", 0),))
+    assert cluster.addresses[cluster.task].host == "a"
+    assert find(worker_hosts="a:1,b:2", ps_hosts="c:3", master="grpc://c:3").task == Task("ps", 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{'cluster': {}}", "not valid JSON"),
+        ("[" * 100_000, "nests too deeply"),
+        ("[1]", "not a JSON object"),
+        (json.dumps(WORKERS), 'no tasks under "cluster"'),
+        ('{"cluster": ["a:1"]}', "an object of jobs"),
+        (tf_config({"workers": ["a:1"]}, "worker", 0), "Did you mean worker"),
+        (tf_config({"worker": "a:1"}, "worker", 0), "a list of addresses"),
+        (tf_config({"worker": ["a", "b"]}, "worker", 0), "the address 'a'. Write it as host:port"),
+        (tf_config({"worker": ["a:1", "a:99999"]}, "worker", 0), "the address 'a:99999'"),
+        (tf_config({"worker": ["a:1", "a:1"]}, "worker", 0), "Two tasks of the cluster have the address a:1"),
+        (tf_config({"chief": ["a:1", "b:1"]}, "chief", 0), "more than one chief"),
+        (tf_config({"ps": ["a:1", "b:1"]}, "ps", 0), "no worker"),
+        (tf_config(WORKERS, "worker", 2), "worker job has 2"),
+        (tf_config(WORKERS, "worker", -1), "whole number"),
+        (tf_config(WORKERS, "worker", True), "whole number"),
+        (tf_config(WORKERS, "chief", 0), "chief job has 0"),
+        (tf_config(WORKERS, "evaluator", 0), "--optimizer none"),
+        (json.dumps({"cluster": WORKERS}), "Nothing says which task"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_a_malformed_tf_config_is_explained(find, text, message):
+    with pytest.raises(InputError, match=message):
+        find(text)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"workers": 2}, "nothing says where"),
+        ({"servers": 1}, "nothing says where"),
+        ({"variables": tf_config(WORKERS, "worker", 0), "workers": 3}, "is 3, but the cluster has 2"),
+        ({"variables": tf_config(WORKERS, "worker", 0), "servers": 1}, "is 1, but the cluster has 0"),
+        ({"variables": tf_config(WORKERS, "worker", 0), "task": 1}, "--task is 1"),
+        ({"worker_hosts": "a:1,b:2", "master": "c:3"}, "own address"),
+        ({"local_workers": 2, "task": 1}, "starts every task itself"),
+        ({"local_workers": 0}, "at least 1"),
+        ({"local_workers": 1000}, "at most"),
+        ({"variables": SLURM | {"SLURM_STEP_NODELIST": "gpu09"}}, "its variables disagree"),
+        ({"variables": SLURM | {"SLURMD_NODENAME": "big"}}, "--distribution=block"),
+        ({"variables": SLURM, "servers": 5}, "leaves no worker"),
+    ],
+)
+def test_flags_that_contradict_the_cluster_are_explained(find, arguments, message):
+    with pytest.raises(InputError, match=message):
+        find(**arguments)
+
+
+def test_slurm_ranks_fill_the_nodes_in_turn_and_the_last_are_servers(find):
+    cluster = find(SLURM, servers=1, base_port=7000)
+    workers = ["gpu09:7000", "gpu09:7001", "gpu10:7000", "gpu10:7001"]
+    assert (cluster.jobs(), cluster.task) == ({"ps": ["big:7000"], "worker": workers}, Task("worker", 3))
+    assert find(SLURM, workers=1) is None
+    assert expand_hosts("r[1-2]n[8,10],x") == ["r1n8", "r1n10", "r2n8", "r2n10", "x"]
+
+
+def test_a_port_in_use_is_refused_before_anything_starts(find):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(InputError, match=f"worker:0 cannot listen on port {port}"):
+            train_model("unet", worker_hosts=f"127.0.0.1:{port},127.0.0.1:1", task=0)
