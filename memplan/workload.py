@@ -39,6 +39,10 @@ class ModelRequest:
     fine_tune_checkpoint: str | None = None  # "none" drops a config's
     fine_tune_type: str | None = None
     sync_bn: bool = False
+    inputs: str | None = None  # of a saved graph, separated by commas
+    outputs: str | None = None
+    signature: str | None = None
+    trust: bool = False  # whether code that a model file holds may run
 
     @property
     def evaluates_only(self) -> bool:

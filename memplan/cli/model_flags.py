@@ -23,6 +23,16 @@ class ModelFlags:
     ] = None
     input_shapes: options.InputShapes = None
     image_size: Annotated[int | None, Option(metavar="N", help="Short for --input-shape N,N,3.")] = None
+    inputs: Annotated[
+        str | None, Option(metavar="NAMES", help="The tensors at which a saved graph's model starts.")
+    ] = None
+    outputs: Annotated[
+        str | None, Option(metavar="NAMES", help="The tensors at which it ends, or its training op.")
+    ] = None
+    signature: Annotated[str | None, Option(metavar="NAME", help="Which of a SavedModel's to take.")] = None
+    trust: Annotated[
+        bool, Option("--trust", help="Run the code that a model file holds, such as a Lambda layer's.")
+    ] = False
     num_classes: options.NumClasses = None
     loss: options.Loss = None
     weights: options.Weights = None
@@ -89,4 +99,8 @@ class ModelFlags:
             fine_tune_checkpoint=self.fine_tune_checkpoint or None,
             fine_tune_type=self.fine_tune_type,
             sync_bn=self.sync_bn,
+            inputs=self.inputs,
+            outputs=self.outputs,
+            signature=self.signature,
+            trust=self.trust,
         )

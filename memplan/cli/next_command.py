@@ -13,6 +13,9 @@ def train_command(request: ModelRequest, result: Result, plan_flags: dict[str, o
         return None
     flags: list[tuple[str, object]] = [
         *(("--input-shape", shape) for shape in request.input_shapes),
+        ("--inputs", request.inputs),
+        ("--outputs", request.outputs),
+        ("--signature", request.signature),
         ("--num-classes", request.num_classes),
         ("--loss", request.loss),
         ("--weights", request.weights),
@@ -38,5 +41,5 @@ def train_command(request: ModelRequest, result: Result, plan_flags: dict[str, o
     ):
         if is_on is not None:
             words.append(f"--{name}" if is_on else f"--no-{name}")
-    words += ["--sync-bn"] * request.sync_bn
+    words += ["--sync-bn"] * request.sync_bn + ["--trust"] * request.trust
     return shlex.join(words)

@@ -1,0 +1,1 @@
+"""Saved TensorFlow graphs, from a file to a training step."""
