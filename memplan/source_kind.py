@@ -4,11 +4,12 @@ import contextlib
 import enum
 import importlib.util
 import re
-import zipfile
 from pathlib import Path
 
 from memplan.errors import InputError, did_you_mean, nearest_names
-from memplan.files import decode_text, read_text
+from memplan.files import read_text
+from memplan.formats.locate import locate_model
+from memplan.formats.model_file import KERAS_FORMATS, FileFormat
 
 BUILT_IN_NAMES = ("icnet", "pspnet50", "mobilenet_v1", "unet", "gpt")
 APPLICATION_PREFIX = "keras:"
@@ -16,10 +17,6 @@ _ACCEPTED = (
     f"Give a built-in model ({', '.join(BUILT_IN_NAMES)}), keras:NAME, file.py:function, "
     "a pipeline config, a Keras 3 .keras file, a TensorBoard event file or a cost graph in JSON."
 )
-_HEAD_BYTES = 4096
-# A record's length and its checksum, and then an event's first field, its time.
-_EVENT_FILE_START = re.compile(rb".{4}\0{4}.{4}\x09", re.DOTALL)
-_CONFIG_SECTION = re.compile(r"(?:^|[\r\n])\s*(?:model|train_config|train_input_reader)\s*:?\s*[{<]")
 
 
 class SourceKind(enum.Enum):
@@ -28,8 +25,15 @@ class SourceKind(enum.Enum):
     FUNCTION = enum.auto()
     KERAS_FILE = enum.auto()
     COST_GRAPH = enum.auto()
-    EVENT_FILE = enum.auto()
+    GRAPH_FILE = enum.auto()
     PIPELINE_CONFIG = enum.auto()
+
+
+_KINDS = {
+    **dict.fromkeys(KERAS_FORMATS, SourceKind.KERAS_FILE),
+    FileFormat.COST_GRAPH: SourceKind.COST_GRAPH,
+    FileFormat.PIPELINE_CONFIG: SourceKind.PIPELINE_CONFIG,
+}
 
 
 def classify_source(source: str) -> SourceKind:
@@ -45,8 +49,6 @@ def classify_source(source: str) -> SourceKind:
             function_location(source)
             return SourceKind.FUNCTION
         path = Path(source).expanduser()
-        if path.is_dir():
-            raise InputError(f"{source} is a folder, not a model. {_ACCEPTED}")
         if path.exists():
             return _classify_file(path)
     except OSError as error:
@@ -63,7 +65,7 @@ def classify_source(source: str) -> SourceKind:
 def holds_only_a_graph(source: str) -> bool:
     """Whether it is a file with no model to run."""
     with contextlib.suppress(InputError):
-        return classify_source(source) in (SourceKind.COST_GRAPH, SourceKind.EVENT_FILE)
+        return classify_source(source) in (SourceKind.COST_GRAPH, SourceKind.GRAPH_FILE)
     return False
 
 
@@ -112,34 +114,6 @@ def _function_needed(path: Path) -> InputError:
 
 
 def _classify_file(path: Path) -> SourceKind:
-    if path.suffix.lower() == ".py":
+    if path.suffix.lower() == ".py" and path.is_file():
         raise _function_needed(path)
-    with path.open("rb") as file:
-        head = file.read(_HEAD_BYTES)
-    if not head:
-        raise InputError(f"The model file {path} is empty. Save or copy it again.")
-    if head.startswith(b"PK"):
-        if "config.json" in _archive_members(path):
-            return SourceKind.KERAS_FILE
-    elif _EVENT_FILE_START.match(head):
-        return SourceKind.EVENT_FILE
-    elif head.startswith(b"\x89HDF"):
-        raise InputError(
-            f"{path} is an HDF5 file, which is not supported as a model. Save the model with "
-            "model.save('model.keras'); if the file holds only weights, pass it to --weights."
-        )
-    elif re.search("[{#]", decode_text(head)):
-        text = read_text(path, "model file")
-        if _CONFIG_SECTION.search(text):
-            return SourceKind.PIPELINE_CONFIG
-        if re.search(r'(?<!\\)"nodes"\s*:', text):
-            return SourceKind.COST_GRAPH
-    raise InputError(f"{path} is not in a supported model format. {_ACCEPTED}")
-
-
-def _archive_members(path: Path) -> list[str]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.namelist()
-    except zipfile.BadZipFile as error:
-        raise InputError(f"The model file {path} is truncated or damaged. Save or copy it again.") from error
+    return _KINDS.get(locate_model(str(path)).format, SourceKind.GRAPH_FILE)

@@ -41,7 +41,7 @@ def key(
     kind = classify_source(request.source)
     if kind is SourceKind.FUNCTION:
         files.append(function_location(request.source)[0])
-    elif kind in (SourceKind.KERAS_FILE, SourceKind.EVENT_FILE, SourceKind.PIPELINE_CONFIG):
+    elif kind in (SourceKind.KERAS_FILE, SourceKind.GRAPH_FILE, SourceKind.PIPELINE_CONFIG):
         files.append(Path(request.source).expanduser())
     if request.weights is not None:
         files.append(Path(request.weights).expanduser())

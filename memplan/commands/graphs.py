@@ -45,7 +45,7 @@ class GraphSource:
         self._progress = progress
         self._dependencies = Dependencies()
         check_spread(self.request, spread)
-        if self._kind is SourceKind.EVENT_FILE and spread != Spread():
+        if self._kind is SourceKind.GRAPH_FILE and spread != Spread():
             raise InputError(
                 f"An event file holds one device's step. Leave out {spread.flags}, or give the model itself."
             )
@@ -63,7 +63,7 @@ class GraphSource:
                     "A cost graph fixes its own sizes, so batch, clone and model flags do nothing."
                 )
             return load_cost_graph(Path(self.request.source).expanduser())
-        if self._kind is SourceKind.EVENT_FILE:
+        if self._kind is SourceKind.GRAPH_FILE:
             batch_size = batch_size or self._recorded.fixed_batch_size
             if has_model_flags:
                 warnings.append(
@@ -83,7 +83,7 @@ class GraphSource:
     def _trace(self, batch_size: int) -> Graph:
         # A TensorFlow without the CUDA libraries sees no GPU, whatever the driver says.
         imagined_capability = None if "GPU" in self.devices[0] else self.device.capability
-        if self._kind is SourceKind.EVENT_FILE:
+        if self._kind is SourceKind.GRAPH_FILE:
             return self._recorded.graph(batch_size, imagined_capability)
         model = self._model
         self._progress.stage(f"Tracing the training step at batch size {batch_size}")

@@ -8,7 +8,7 @@ from memplan.source_kind import SourceKind, classify_source
 from memplan.spread import Spread
 from memplan.workload import ModelRequest
 
-_ONLY_GRAPHS = {SourceKind.COST_GRAPH: "a cost graph", SourceKind.EVENT_FILE: "an event file"}
+_ONLY_GRAPHS = {SourceKind.COST_GRAPH: "a cost graph", SourceKind.GRAPH_FILE: "an event file"}
 
 
 def check_runnable(model: ModelRequest | str) -> ModelRequest:
