@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from memplan.errors import InputError
+from memplan.formats.limits import MAX_TEXT_BYTES
+from memplan.sizes import format_size
 
 
 def decode_text(data: bytes) -> str:
@@ -19,14 +21,27 @@ def decode_text(data: bytes) -> str:
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
+        if data.startswith(codecs.BOM_UTF8):  # as when only a file's start was read
+            return data.decode("utf-8-sig", errors="replace")
         return data.decode("cp1252", errors="replace")
 
 
 def read_text(path: Path, what: str) -> str:
     try:
-        return decode_text(path.read_bytes())
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)  # a pipe or a device has no size to check first
     except OSError as error:
         raise InputError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from error
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(
+            f"The {what} {path} is too large: the limit for text is {format_size(MAX_TEXT_BYTES)}. "
+            "Check that it is the right file."
+        )
+    return with_line_feeds(decode_text(data))
+
+
+def with_line_feeds(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path, what: str) -> Any:

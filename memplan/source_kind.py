@@ -8,14 +8,15 @@ from pathlib import Path
 
 from memplan.errors import InputError, did_you_mean, nearest_names
 from memplan.files import read_text
+from memplan.formats.checkpoints import checkpoint_prefix_of
 from memplan.formats.locate import locate_model
 from memplan.formats.model_file import KERAS_FORMATS, FileFormat
+from memplan.formats.refusals import ACCEPTED_FILES
 
 BUILT_IN_NAMES = ("icnet", "pspnet50", "mobilenet_v1", "unet", "gpt")
 APPLICATION_PREFIX = "keras:"
 _ACCEPTED = (
-    f"Give a built-in model ({', '.join(BUILT_IN_NAMES)}), keras:NAME, file.py:function, "
-    "a pipeline config, a Keras 3 .keras file, a TensorBoard event file or a cost graph in JSON."
+    f"Give a built-in model ({', '.join(BUILT_IN_NAMES)}), keras:NAME, file.py:function, {ACCEPTED_FILES}."
 )
 
 
@@ -49,7 +50,7 @@ def classify_source(source: str) -> SourceKind:
             function_location(source)
             return SourceKind.FUNCTION
         path = Path(source).expanduser()
-        if path.exists():
+        if path.exists() or checkpoint_prefix_of(path):
             return _classify_file(path)
     except OSError as error:
         raise InputError(f"Cannot read the model {source}: {error.strerror}. Check the path.") from error

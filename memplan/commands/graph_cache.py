@@ -14,6 +14,7 @@ from memplan.analyze.graph import Graph
 from memplan.commands.dependencies import Dependencies, digest, exists, variable_digest
 from memplan.errors import InputError
 from memplan.files import write_atomically
+from memplan.formats.locate import files_read, locate_model
 from memplan.source_kind import SourceKind, classify_source, function_location
 from memplan.spread import Spread
 from memplan.workload import ModelRequest
@@ -38,11 +39,12 @@ def key(
     request: ModelRequest, batch_size: int, spread: Spread, on_gpus: bool, capability: float | None = None
 ) -> str:
     files = [Path(os.environ.get("KERAS_HOME") or "~/.keras").expanduser() / "keras.json"]
-    kind = classify_source(request.source)
+    kind, located = classify_source(request.source), None
     if kind is SourceKind.FUNCTION:
         files.append(function_location(request.source)[0])
     elif kind in (SourceKind.KERAS_FILE, SourceKind.GRAPH_FILE, SourceKind.PIPELINE_CONFIG):
-        files.append(Path(request.source).expanduser())
+        located = locate_model(request.source)
+        files += files_read(located)
     if request.weights is not None:
         files.append(Path(request.weights).expanduser())
     places = [str(path.resolve()) for path in files]  # the same code may import other neighbours
@@ -57,6 +59,7 @@ def key(
         spread,
         on_gpus,
         capability,
+        located,  # its notices are among the graph's warnings
         places,
         [digest(path) for path in files],
         packages,

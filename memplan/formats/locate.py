@@ -1,41 +1,89 @@
 """From the path that a user gives to the file that holds the model."""
 
-import re
+import itertools
+from dataclasses import replace
 from pathlib import Path
 
 from memplan.errors import InputError
-from memplan.files import decode_text
-from memplan.formats.model_file import FileFormat, ModelFile
+from memplan.formats import checkpoints, folders
+from memplan.formats.archives import CONFIG_FILE, unzipped_weights
+from memplan.formats.detect import detect
+from memplan.formats.hdf5 import check_hdf5
+from memplan.formats.model_file import KERAS_FORMATS, FileFormat, ModelFile
+from memplan.formats.refusals import ACCEPTED_FILES, damaged, weights_only
 
 __all__ = ["FileFormat", "ModelFile", "locate_model"]
 
 
 def locate_model(source: str) -> ModelFile:
-    path = Path(source).expanduser()
-    if (path / "config.json").is_file():
-        return ModelFile(path, FileFormat.KERAS_ARCHIVE)
+    """The file has passed every check that needs no TensorFlow."""
+    try:
+        return _locate(Path(source).expanduser())
+    except OSError as error:
+        raise InputError(f"Cannot read the model {source}: {error.strerror}. Check the path.") from error
+
+
+def files_read(model: ModelFile) -> list[Path]:
+    """Those that determine the model. An index has a checksum of each variable, so it stands for them."""
+    if model.path.is_dir():
+        return [model.path / CONFIG_FILE, *unzipped_weights(model.path)]
+    prefix = model.checkpoint_prefix
+    return [model.path, *([Path(f"{prefix}.index"), Path(prefix)] if prefix else [])]
+
+
+def _locate(path: Path) -> ModelFile:
     if path.is_dir():
-        path /= "saved_model.pb"
-    if not path.is_file():
-        raise InputError(f"{source} is a folder with no model.")
-    head = path.read_bytes()
-    if head.startswith(b"PK"):
+        own = folders.saved_model_in(path)
+        return _open(own or path) if own or folders.is_unzipped_archive(path) else _search(path, None)
+    if prefix := checkpoints.checkpoint_prefix_of(path):
+        return _of_checkpoint(prefix)
+    if not path.exists():
+        raise InputError(f"The model file {path} does not exist. Check the path.")
+    return _search(path.parent, None) if checkpoints.is_state_file(path) else _open(path)
+
+
+def _open(path: Path) -> ModelFile:
+    if path.is_dir():
+        if detect(path / CONFIG_FILE).format is not FileFormat.KERAS_JSON:
+            raise damaged(path, "an unzipped .keras archive", f"its {CONFIG_FILE} is not a Keras model's")
+        for weights in unzipped_weights(path):
+            check_hdf5(weights, weights)
         return ModelFile(path, FileFormat.KERAS_ARCHIVE)
-    if head.startswith(b"\x89HDF"):
-        return ModelFile(path, FileFormat.KERAS_H5)
-    if head.startswith(b"\x08\x01\x12"):
-        return ModelFile(path, FileFormat.SAVED_MODEL, False, str(path.parent / "variables" / "variables"))
-    if re.match(rb"(?s).{4}\0{4}.{4}\x09", head):
-        return ModelFile(path, FileFormat.EVENT_FILE)
-    if b"\0" in head[2:] and head[0] == 10:
-        return ModelFile(path, FileFormat.META_GRAPH if path.suffix == ".meta" else FileFormat.GRAPH_DEF)
-    text = decode_text(head)
-    if text.startswith("node"):
-        return ModelFile(path, FileFormat.GRAPH_DEF, True)
-    if re.search(r"(?:^|[\r\n])\s*(?:model|train_config|train_input_reader)\s*:?\s*[{<]", text):
-        return ModelFile(path, FileFormat.PIPELINE_CONFIG)
-    if '"class_name"' in text:
-        return ModelFile(path, FileFormat.KERAS_JSON)
-    if '"nodes"' in text:
-        return ModelFile(path, FileFormat.COST_GRAPH)
-    raise InputError(f"{path} is not in a supported model format.")
+    model = detect(path)
+    prefixes = {
+        FileFormat.SAVED_MODEL: path.parent / "variables" / "variables",
+        FileFormat.META_GRAPH: path.with_suffix(""),
+    }
+    return replace(model, checkpoint_prefix=checkpoints.values_at(prefixes.get(model.format)))
+
+
+def _of_checkpoint(prefix: Path) -> ModelFile:
+    graph: Path | None = Path(f"{prefix}.meta")
+    if prefix.parts[-2:] == ("variables", "variables"):
+        graph = folders.saved_model_in(prefix.parents[1])
+    if graph is None or not graph.is_file():
+        return _search(prefix.parent, prefix)
+    return replace(_open(graph), notices=(f"Read the checkpoint's graph from {graph}.",))
+
+
+def _search(folder: Path, checkpoint: Path | None) -> ModelFile:
+    """`checkpoint` is the one that the user named, which has no graph of its own."""
+    faults: list[InputError] = []
+    for path in itertools.chain(folders.named_candidates(folder), folders.other_candidates(folder)):
+        try:
+            model = _open(path)
+        except InputError as error:
+            faults.append(error)
+            continue
+        notices = [f"Took {path}, {model.format.value}, as the model in {folder}."]
+        notices += [f"Passed over a file: {fault}" for fault in faults[:1]]
+        if model.format not in (*KERAS_FORMATS, FileFormat.SAVED_MODEL):
+            prefix = checkpoint or model.checkpoint_prefix or folders.newest_checkpoint(folder)
+            model = replace(model, checkpoint_prefix=checkpoints.values_at(Path(prefix) if prefix else None))
+        return replace(model, notices=tuple(notices))
+    if folders.is_own_logdir(folder):
+        raise weights_only(folder, "a --logdir of memplan train", "--logdir")
+    if not any(folder.glob("*.meta")) and (checkpoint := checkpoint or folders.newest_checkpoint(folder)):
+        raise weights_only(checkpoint, "a TensorFlow checkpoint with no .meta file or other graph beside it")
+    fix = faults[0] if faults else f"Give {ACCEPTED_FILES}."
+    raise InputError(f"{folder} is a folder with no model that memplan can read. {fix}")

@@ -6,17 +6,14 @@ TensorFlow's own reader drops the rest of a file after one bad checksum. This on
 import glob
 import gzip
 import re
-import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from io import BufferedIOBase
 from pathlib import Path
 
-import google_crc32c
+from memplan.formats.records import CHECKSUM, HEADER, checksum, record_length
 
 CORRUPT = b""
-_HEADER = struct.Struct("<QI")  # the record's length, and a checksum of that
-_CHECKSUM = struct.Struct("<I")
 _SEARCH_BYTES = 1 << 20
 _RECORD_NAME = re.compile(r"\.(tf)?rec(ord)?s?\b", re.IGNORECASE)
 _VALIDATION_NAMES = [
@@ -47,15 +44,15 @@ def read_records(path: Path) -> Iterator[bytes]:
     """`CORRUPT` stands for each record that fails its checksum, and each stretch that is no record."""
     with _open(path) as file:
         try:
-            while header := file.read(_HEADER.size):
-                length = _length(header)
+            while header := file.read(HEADER.size):
+                length = record_length(header)
                 if length is None:
                     yield CORRUPT
                     _seek_next_header(file, file.tell() - len(header) + 1)
                     continue
                 start = file.tell()
-                record, checksum = file.read(length), file.read(_CHECKSUM.size)
-                if checksum == _CHECKSUM.pack(_checksum(record)):
+                record, stored = file.read(length), file.read(CHECKSUM.size)
+                if stored == CHECKSUM.pack(checksum(record)):
                     yield record
                 else:  # it may have lost bytes, so that the next one starts inside it
                     yield CORRUPT
@@ -73,7 +70,7 @@ def _holds_records(path: Path) -> bool:
         return False
     try:
         with _open(path) as file:
-            has_header = _length(file.read(_HEADER.size)) is not None
+            has_header = record_length(file.read(HEADER.size)) is not None
     except (OSError, EOFError, zlib.error):
         has_header = False
     return has_header or bool(_RECORD_NAME.search(path.name))
@@ -81,20 +78,10 @@ def _holds_records(path: Path) -> bool:
 
 def _open(path: Path) -> BufferedIOBase:
     with path.open("rb") as file:
-        head = file.read(_HEADER.size)
-    return gzip.open(path) if head.startswith(b"\x1f\x8b") and _length(head) is None else path.open("rb")
-
-
-def _checksum(data: bytes) -> int:
-    crc = google_crc32c.value(data)
-    return int((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def _length(header: bytes) -> int | None:
-    if len(header) < _HEADER.size:
-        return None
-    length, checksum = _HEADER.unpack(header)
-    return int(length) if length < 1 << 32 and checksum == _checksum(header[:8]) else None
+        head = file.read(HEADER.size)
+    return (
+        gzip.open(path) if head.startswith(b"\x1f\x8b") and record_length(head) is None else path.open("rb")
+    )
 
 
 def _seek_next_header(file: BufferedIOBase, start: int) -> None:
@@ -103,9 +90,9 @@ def _seek_next_header(file: BufferedIOBase, start: int) -> None:
         file.seek(start)
         block = file.read(_SEARCH_BYTES)
         for match in re.finditer(rb"(?=.{4}\0{4}(?!\0{4}))", block, re.DOTALL):
-            if _length(block[match.start() : match.start() + _HEADER.size]) is not None:
+            if record_length(block[match.start() : match.start() + HEADER.size]) is not None:
                 file.seek(start + match.start())
                 return
         if len(block) < _SEARCH_BYTES:
             return
-        start += _SEARCH_BYTES - _HEADER.size
+        start += _SEARCH_BYTES - HEADER.size

@@ -1,0 +1,66 @@
+"""Finds TensorFlow checkpoints: the files that share a prefix, and the state file that names the newest."""
+
+import os
+import re
+from pathlib import Path, PureWindowsPath
+
+from memplan.files import decode_text
+from memplan.formats.detect import read_head
+from memplan.sizes import KIB
+
+STATE_FILE = "checkpoint"
+_STATE_BYTES = 64 * KIB
+_NEWEST = re.compile(r"""(?<!\w)model_checkpoint_path\s*:\s*["']([^\r\n]+)["']""")
+_DATA_SUFFIX = re.compile(r"\.data-\d+-of-\d+$")
+_TABLE_END = (0xDB4775248B80FB57).to_bytes(8, "little")  # of an index, and of a one-file checkpoint
+
+
+def checkpoint_prefix_of(path: Path) -> Path | None:
+    """Where the path is a checkpoint's prefix, its index or one of its data files."""
+    if not path.exists():
+        return path if any(Path(f"{path}{suffix}").is_file() for suffix in (".meta", ".index")) else None
+    if _DATA_SUFFIX.search(path.name):  # raw tensors, which only the name gives away
+        return path.with_suffix("")
+    if _is_table(path):
+        return path.with_suffix("") if path.suffix == ".index" else path
+    return None
+
+
+def values_at(prefix: Path | None) -> str | None:
+    """The prefix, if its checkpoint is there."""
+    is_there = prefix is not None and (Path(f"{prefix}.index").is_file() or _is_table(prefix))
+    return str(prefix) if is_there else None
+
+
+def is_state_file(path: Path) -> bool:
+    return named_newest(path) is not None
+
+
+def named_newest(state_file: Path) -> Path | None:
+    """The prefix that a state file names, but beside it: a copied folder still has its old paths."""
+    if not state_file.is_file():
+        return None
+    text = decode_text(read_head(state_file, _STATE_BYTES))
+    entry = _NEWEST.match(re.sub(r"(?m)^#.*", "", text).lstrip())
+    name = PureWindowsPath(_unescape(entry[1])).name if entry else ""  # it splits at both kinds of slash
+    return state_file.parent / name if name and "\0" not in name else None
+
+
+def step_in_name(path: Path) -> int:
+    steps = re.findall(r"-(\d+)(?:\.|$)", path.name)
+    return int(steps[-1]) if steps else -1
+
+
+def _unescape(text: str) -> str:
+    """TensorFlow writes the bytes of an accented letter in octal."""
+    escape = rb"\\(?:([0-3][0-7]{2})|(['\"\\]))"
+    data = re.sub(escape, lambda match: match[2] or bytes([int(match[1], 8)]), text.encode(errors="replace"))
+    return os.fsdecode(data)
+
+
+def _is_table(path: Path) -> bool:
+    if not path.is_file() or path.stat().st_size < len(_TABLE_END):
+        return False
+    with path.open("rb") as file:
+        file.seek(-len(_TABLE_END), os.SEEK_END)
+        return file.read() == _TABLE_END

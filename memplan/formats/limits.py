@@ -1,0 +1,54 @@
+"""How large a model file may be. Each limit is far above real models, and bounds time and memory."""
+
+from pathlib import Path
+
+from memplan.errors import InputError
+from memplan.sizes import GIB, MIB, format_size
+
+MAX_BINARY_GRAPH_BYTES = 2 * GIB  # protocol buffers hold no more
+MAX_TEXT_BYTES = 64 * MIB
+MAX_JSON_BYTES = 32 * MIB
+MAX_KERAS_BYTES = 32 * GIB
+
+MAX_NODES = 500_000  # as stored, those of library functions included
+MAX_INLINED_NODES = 1_000_000
+MAX_LAYERS = 20_000
+MAX_NESTING = 100  # brackets in JSON and in text graphs
+MAX_CALL_DEPTH = 64
+
+# An archive's members, and an HDF5 file's datasets, may declare the larger of these two sizes.
+MAX_EXPANSION_RATIO = 100
+FREE_EXPANSION_BYTES = 256 * MIB
+MAX_ARCHIVE_MEMBERS = 10_000
+MAX_HDF5_OBJECTS = 200_000
+MAX_HDF5_SECONDS = 30
+MAX_HDF5_MEMORY_BYTES = 2 * GIB
+
+# A search ends at these without an error.
+MAX_EVENT_RECORDS = 1_000_000
+MAX_FOLDER_ENTRIES = 5_000
+MAX_KERAS_CANDIDATES = 10
+
+_FIX = "Check that it is the right file, or give a smaller part of the model."
+
+
+def check_size(path: Path, what: str, size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        raise InputError(
+            f"{path} is too large: {format_size(size_bytes)}, where the limit for {what} is "
+            f"{format_size(limit_bytes)}. {_FIX}"
+        )
+
+
+def check_count(path: Path, things: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise InputError(f"{path} has more than the limit of {limit:,} {things}. {_FIX}")
+
+
+def check_expansion(path: Path, stored_bytes: int, declared_bytes: int) -> None:
+    limit_bytes = min(max(FREE_EXPANSION_BYTES, MAX_EXPANSION_RATIO * stored_bytes), MAX_KERAS_BYTES)
+    if declared_bytes > limit_bytes:
+        raise InputError(
+            f"{path} would expand from {format_size(stored_bytes)} to {format_size(declared_bytes)}, past "
+            f"the limit of {format_size(limit_bytes)}. Save the model again without compression."
+        )

@@ -1,0 +1,69 @@
+"""Walks the fields of a binary protocol buffer without its schema, and without copying their values."""
+
+import mmap
+from collections.abc import Iterator
+from typing import NamedTuple
+
+Buffer = bytes | mmap.mmap
+
+VARINT, DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}  # by wire type
+_MAX_VARINT_BYTES = 10
+
+
+class WireError(Exception):
+    """The bytes are not a protocol buffer, or not a whole one."""
+
+
+class Field(NamedTuple):
+    number: int
+    wire_type: int
+    start: int  # of the value
+    end: int  # as declared, so past the buffer's where the file is cut short
+
+
+def fields(data: Buffer, start: int, end: int) -> Iterator[Field]:
+    """A field that is cut short still comes out, before the error, since its start tells the format."""
+    end = min(end, len(data))
+    while start < end:
+        tag, start = _varint(data, start, end)
+        number, wire_type = divmod(tag, 8)
+        if wire_type == VARINT:
+            stop = _varint(data, start, end)[1]
+        elif wire_type == DELIMITED:
+            size_bytes, start = _varint(data, start, end)
+            stop = start + size_bytes
+        elif wire_type in _FIXED_BYTES:
+            stop = start + _FIXED_BYTES[wire_type]
+        else:
+            raise WireError
+        if number == 0:
+            raise WireError
+        yield Field(number, wire_type, start, stop)
+        start = stop
+    if start > end:
+        raise WireError
+
+
+def first_fields(data: Buffer, start: int, end: int, count: int = 16) -> list[Field]:
+    """As many of them as can be read."""
+    found: list[Field] = []
+    try:
+        for field in fields(data, start, end):
+            found.append(field)
+            if len(found) == count:
+                break
+    except WireError:
+        pass
+    return found
+
+
+def _varint(data: Buffer, start: int, end: int) -> tuple[int, int]:
+    """Its value, and where it ends."""
+    value = 0
+    for position in range(start, min(end, start + _MAX_VARINT_BYTES)):
+        byte = data[position]
+        value |= (byte & 0x7F) << 7 * (position - start)
+        if byte < 0x80:
+            return value, position + 1
+    raise WireError
