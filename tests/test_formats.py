@@ -294,6 +294,7 @@ def test_calls_that_would_explode_are_refused(write, depth, calls, message):
         *(("MAX_NESTING", name, "nests too deeply") for name in ("json", "h5", "archive", "meta_graph_text")),
         *(("MAX_KERAS_BYTES", name, "too large") for name in ("h5", "archive")),
         ("MAX_HDF5_OBJECTS", "h5", "of 2 HDF5 objects"),
+        ("MAX_BRACKET_PAIRS", "json", "of 2 pairs of brackets"),
     ],
 )
 def test_a_file_past_a_limit_is_refused(write, monkeypatch, quick_hdf5, limit, sample, message):

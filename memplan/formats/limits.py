@@ -14,6 +14,7 @@ MAX_NODES = 500_000  # as stored, those of library functions included
 MAX_INLINED_NODES = 1_000_000
 MAX_LAYERS = 20_000
 MAX_NESTING = 100  # brackets in JSON and in text graphs
+MAX_BRACKET_PAIRS = 3_000_000
 MAX_CALL_DEPTH = 64
 
 # An archive's members, and an HDF5 file's datasets, may declare the larger of these two sizes.

@@ -21,6 +21,7 @@ def without_strings(text: str) -> str:
 def check_nesting(path: Path, structure: str) -> int:
     """Returns the number of brackets that are left open."""
     brackets = structure.encode(errors="replace").translate(None, _NOT_BRACKETS)
+    limits.check_count(path, "pairs of brackets", len(brackets) // 2, limits.MAX_BRACKET_PAIRS)
     depth = 0
     for depth in itertools.accumulate(map(_STEPS.__getitem__, brackets)):
         if depth > limits.MAX_NESTING:
