@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.protobuf import device_properties_pb2, meta_graph_pb2
+from tensorflow.core.framework import full_type_pb2, types_pb2, variable_pb2
+from tensorflow.core.protobuf import device_properties_pb2, meta_graph_pb2, saved_model_pb2
 from tensorflow.core.util import event_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import function_type_utils
@@ -112,6 +113,19 @@ def structured_outputs(function: Any, tensors: Sequence[Any]) -> Any:
 
 def parse_event(data: bytes) -> Any:
     return event_pb2.Event.FromString(data)
+
+
+def parse_variable(data: bytes) -> Any:
+    return variable_pb2.VariableDef.FromString(data)
+
+
+def new_saved_model() -> Any:
+    return saved_model_pb2.SavedModel()
+
+
+def type_names() -> set[str]:
+    """As a text graph spells them."""
+    return {*types_pb2.DataType.keys(), *full_type_pb2.FullTypeId.keys()}
 
 
 def parse_profile(data: bytes) -> Any:
