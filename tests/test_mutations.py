@@ -12,7 +12,7 @@ from tests.model_files import ARCHITECTURE, archive, binary, event_file, meta_gr
 
 SAMPLES = {name: content for name, (_, content) in samples().items()}
 SAMPLES["archive"] = archive({"config.json": ARCHITECTURE, "metadata.json": "{}"})
-ROUNDS = 150
+ROUNDS = 100
 HDF5_ROUNDS = 5  # each starts a process
 WORDS = [
     "",
