@@ -2,7 +2,16 @@
 
 import argparse
 
-from benchmarks import accuracy, clusters, cost_graphs, gpu_traces, reference_models, search_time, step_time
+from benchmarks import (
+    accuracy,
+    clusters,
+    cost_graphs,
+    gpu_traces,
+    model_files,
+    reference_models,
+    search_time,
+    step_time,
+)
 
 BENCHMARKS = {
     "accuracy": accuracy.run,
@@ -11,6 +20,7 @@ BENCHMARKS = {
     "cost-graphs": cost_graphs.run,
     "search-time": search_time.run,
     "clusters": clusters.run,
+    "model-files": model_files.run,
     "largest-batch": reference_models.run_largest_batch,
     "full-size": reference_models.run_full_size,
     "learning": reference_models.run_learning,

@@ -49,6 +49,10 @@ class TrainingError(MemplanError):
     exit_status = 5
 
 
+class WorkersLostError(TrainingError):
+    """Every asynchronous worker has ended. The servers still have the weights."""
+
+
 class StoppedError(MemplanError):
     """A signal asked training to stop, and it did so between two steps."""
 
@@ -72,6 +76,10 @@ def did_you_mean(name: str, known: Iterable[str], count: int = 3) -> str:
     """A sentence to append to an error, or nothing where no name is close."""
     matches = nearest_names(name, known, count)
     return f" Did you mean {' or '.join(matches)}?" if matches else ""
+
+
+def some(names: Sequence[str], count: int = 3) -> str:
+    return ", ".join(names[:count]) + (f" and {len(names) - count} more" if len(names) > count else "")
 
 
 def summarize(error: BaseException) -> str:

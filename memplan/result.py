@@ -147,6 +147,8 @@ class Result(BaseModel):
     num_ps_tasks: int = 0
     trainable_parameters: int
     warnings: list[str]
+    can_train: bool = True  # false for a step that can only be analysed
+    lower_bound: bool = False  # some memory is not counted, and a warning says which
     resident_bytes: int
     budget_bytes: int | None = None
     max_overhead: float | None = None

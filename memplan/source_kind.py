@@ -1,6 +1,5 @@
 """Tells what a `MODEL` argument is. TensorFlow is not imported, so mistakes are reported at once."""
 
-import contextlib
 import enum
 import importlib.util
 import re
@@ -61,13 +60,6 @@ def classify_source(source: str) -> SourceKind:
     matches = [by_bare_name[name] for name in nearest_names(source, by_bare_name)]
     hint = f" Did you mean {' or '.join(matches)}?" if matches else ""
     raise InputError(f"Unknown model {source!r}.{hint} {_ACCEPTED}")
-
-
-def holds_only_a_graph(source: str) -> bool:
-    """Whether it is a file with no model to run."""
-    with contextlib.suppress(InputError):
-        return classify_source(source) in (SourceKind.COST_GRAPH, SourceKind.GRAPH_FILE)
-    return False
 
 
 def application_names() -> list[str]:

@@ -5,6 +5,7 @@ import re
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 from clusters import MODEL, NODES, addresses, is_running, needs_proc, starting_in, tf_config, wait_until
 
@@ -55,6 +56,16 @@ def test_workers_with_different_plans_do_not_start(start):
         assert "step 1" not in task.stderr
 
 
+def test_workers_with_different_data_do_not_start(start, tmp_path):
+    (tmp_path / "dense.py").write_text(
+        "import keras\nbuild = lambda: keras.Sequential([keras.Input((8,)), keras.layers.Dense(3)])"
+    )
+    np.savez(tmp_path / "data.npz", x=np.ones((64, 8)), y=np.ones(64))
+    flags = "dense.py:build", "--worker-hosts", ",".join(addresses(2))
+    for task in (start(*flags, "--task", 0, "--data", "data.npz"), start(*flags, "--task", 1)):
+        assert "worker:0 has 64 examples, and worker:1 has synthetic" in task.ends_with(2).stderr
+
+
 def test_a_worker_that_never_starts_is_named(start):
     hosts = addresses(2)
     chief = start(*MODEL, "--worker-hosts", ",".join(hosts), "--task", 0, "--cluster-timeout", 1)
@@ -78,7 +89,7 @@ def test_an_asynchronous_job_goes_on_without_a_worker_and_waits_for_the_last(sta
     second = start(*flags, "--task", 1)
     chief.wait_for("worker:1 is back")
     os.kill(chief.children()["worker:0"], signal.SIGKILL)
-    chief.wait_for("worker:0 has ended")
+    chief.wait_for("Starting worker:0 again")
     wait_for_more_steps()
 
     chief.process.terminate()

@@ -30,8 +30,10 @@ from memplan.train.rewrite import pin
 
 step = LoadedModel(request, runtime.local_devices(3, False)).trace(96, 7.5)
 plans = Plans(Predictor(step.graph, find_device("t4", workspace_limit=0)))
-restored = load_plan(pathlib.Path("plan.json")).restore(pathlib.Path("plan.json"), plans)
-report = dict(suggested=suggested.required_bytes, restored=restored.prediction.required_bytes)
+stored = load_plan(pathlib.Path("plan.json"))
+stored.budget_bytes += 1 << 20  # requirements are in whole MiB, so a few bytes can add one
+restored = stored.restore(pathlib.Path("plan.json"), plans)
+report = dict(suggested=suggested.predicted_peak_bytes, restored=restored.prediction.peak.predicted_bytes)
 for name, plan in dict(full=restored, listed=plans.from_nodes("{NODES}".split(","), "list")).items():
     nodes = {{node.name: node for node in pin(step, plan.prediction.order.tolist(), ()).node}}
     reruns = [node for node in nodes.values() if re.search(r"/rerun_\\d+$", node.name)]
@@ -94,7 +96,7 @@ def test_one_replicas_plan_serves_all_and_each_reruns_on_its_own_device(folder):
     done = python("-c", ON_THREE_GPUS, cwd=folder)
     assert done.returncode == 0, done.stderr[-3000:]
     report = json.loads(done.stdout)
-    assert report["restored"] == pytest.approx(report["suggested"], rel=0.02)
+    assert report["restored"] == pytest.approx(report["suggested"], rel=0.001)
     for placement in (report["full"], report["listed"]):
         assert sorted(placement["by_device"]) == ["GPU:0", "GPU:1", "GPU:2"]
         assert len(set(placement["by_device"].values())) == 1

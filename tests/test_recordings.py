@@ -7,11 +7,14 @@ import tensorflow as tf
 from google.protobuf import text_format
 from processes import memplan
 
-from memplan.commands import analyze_model, train_model
+from memplan.commands import analyze_model
 from memplan.errors import InputError
+from memplan.load.step import LoadedModel
 from memplan.load.trace_file import read_trace
 from memplan.sizes import MIB
+from memplan.workload import ModelRequest
 
+CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 BATCH_SIZE, WIDTH = 2048, 256
 ACTIVATION_BYTES = BATCH_SIZE * WIDTH * 4
 
@@ -97,23 +100,20 @@ def test_a_file_that_is_still_being_written_is_read_as_far_as_it_goes(tmp_path, 
     assert analyze(tmp_path / "cut").plans == analyze(events).plans
 
 
-def test_a_fixed_batch_size_is_the_default_and_no_other_is_taken(tmp_path, weights):
-    path = record(tmp_path, make_step(weights), *specs(6))
-    assert analyze(path, batch_size=None).batch_size == 6
-    with pytest.raises(InputError, match="traced for a batch size of 6"):
-        analyze(path)
+def test_a_fixed_batch_size_is_the_default_and_scales_to_another(tmp_path, weights, events):
+    path = record(tmp_path, make_step(weights), *specs(512))
+    assert analyze(path, batch_size=None).batch_size == 512
+    scaled, traced = (analyze(each).plans[0].tensor_peak_bytes for each in (path, events))
+    assert scaled == pytest.approx(traced, rel=0.01)
 
 
 def test_an_event_file_that_cannot_serve_says_why(tmp_path, weights, events):
-    with pytest.raises(InputError, match="only a graph with no gradients"):
+    with pytest.raises(InputError, match="No weights lie between"):
         analyze(record(tmp_path / "forward", tf.add, *specs()))
-    with pytest.raises(InputError, match="does not determine its size"):
+    with pytest.raises(InputError, match=r"Pass --input-shape x=\?"):
         analyze(record(tmp_path / "open", make_step(weights), *specs(width=None)))
-    with pytest.raises(InputError, match="an event file, with no model to run"):
-        train_model(str(events))
-    (tmp_path / "header").write_bytes(events.read_bytes()[:200])
-    with pytest.raises(InputError, match="holds no graph"):
-        analyze(tmp_path / "header")
+    with pytest.raises(InputError, match="holds a training step of its own"):
+        LoadedModel(ModelRequest(str(events)), [CPU])
 
 
 def test_of_several_profiled_steps_one_is_compared(tmp_path, weights, events):

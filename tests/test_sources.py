@@ -209,26 +209,20 @@ class Doubling(layers.Layer):
         return 2 * x
 
 
-@pytest.mark.filterwarnings("ignore:The object being serialized")
-@pytest.mark.parametrize(
-    ("make_layer", "message"),
-    [(Doubling, "custom object Doubling"), (lambda: layers.Lambda(lambda x: x), "Lambda")],
-)
-def test_keras_file_with_code_points_to_a_function(tmp_path, make_layer, message):
-    keras.Sequential([keras.Input((4,)), make_layer(), layers.Dense(1)]).save(tmp_path / "m.keras")
-    with pytest.raises(InputError, match=f"{message}.*file.py:function"):
+def test_keras_file_with_a_custom_layer_points_to_a_function(tmp_path):
+    keras.Sequential([keras.Input((4,)), Doubling(), layers.Dense(1)]).save(tmp_path / "m.keras")
+    with pytest.raises(InputError, match=r"custom object Doubling.*file.py:function"):
         load_workload(ModelRequest(str(tmp_path / "m.keras")))
 
 
-def test_keras_file_with_a_custom_loss_needs_the_flag(tmp_path):
+def test_keras_file_with_a_custom_loss_is_loaded_without_it(tmp_path):
     def own_loss(y, y_pred):
         return (y - y_pred) ** 2
 
     model = small_model()
     model.compile("sgd", own_loss)
     model.save(tmp_path / "m.keras")
-    with pytest.raises(InputError, match=r"own_loss.*--loss"):
-        load_workload(ModelRequest(str(tmp_path / "m.keras")))
+    assert "--loss" in load_workload(ModelRequest(str(tmp_path / "m.keras"))).warnings[1]
     assert "own_loss" in load_workload(ModelRequest(str(tmp_path / "m.keras"), loss="mse")).warnings[0]
 
 

@@ -14,12 +14,13 @@ def checkpoint_candidates(planner: Planner) -> list[Candidate]:
     step_cost = planner.predictor.base_cost / graph.num_clones or 1.0
     candidates = [
         Candidate(
-            name=graph.ops[problem.nodes[index].op].name,
+            name=graph.own_name(problem.nodes[index].op),
             layer=graph.ops[problem.nodes[index].op].layer,
             size_bytes=problem.nodes[index].size_bytes,
             saved_step_share=_cost_to_remake(problem, index, kept) / step_cost,
         )
         for index in sorted(kept)
+        if graph.own_name(problem.nodes[index].op)
     ]
     return sorted(candidates, key=lambda candidate: -candidate.saved_step_share / candidate.size_bytes)
 

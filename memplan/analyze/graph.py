@@ -9,6 +9,8 @@ from typing import Any
 
 from memplan.spread import Spread
 
+LOWER_BOUND = "lower bound"  # every warning of memory that is not counted has these words
+
 
 class Phase(StrEnum):
     FORWARD = "forward"
@@ -39,11 +41,12 @@ class Tensor:
     resident: Category | None = None  # set where the step neither allocates nor frees it
     is_handle: bool = False
     on_host: bool = False  # in the host's memory, though the step runs on a GPU
+    copies: int = 1  # that a loop's iterations leave
 
     @property
     def size_bytes(self) -> int:
         """In the device's memory."""
-        return 0 if self.on_host else self.data_bytes
+        return 0 if self.on_host else self.data_bytes * self.copies
 
     @property
     def data_bytes(self) -> int:
@@ -65,6 +68,7 @@ class Op:
     collective: int | None = None  # ops with the same number run together, one on each clone
     attrs: dict[str, Any] = field(default_factory=dict)
     uploads: tuple[int, ...] = ()  # positions of the inputs that are copied from the host to a GPU
+    repeats: int = 1  # the iterations of a loop that it stands for
 
 
 @dataclass(frozen=True)
@@ -78,11 +82,13 @@ class Graph:
     update: "Graph | None" = None  # what the parameter servers do with the gradients that it returns
     trainable_parameters: int = 0
     renamed: dict[str, str] = field(default_factory=dict)  # op that Grappler removed -> its successor
+    own_names: dict[str, str] = field(default_factory=dict)  # op that a file lacks -> its node there, or ""
     collection: tuple[str, ...] = ()  # the graph's "checkpoints" collection
     reference_nodes: tuple[str, ...] = ()  # the checkpoint nodes that the model's users picked by hand
     warnings: tuple[str, ...] = ()
     versions: str = ""  # of the libraries that traced it
     optimised_for: str = ""  # the kind of GPU, if any
+    can_train: bool = True  # whether `memplan train` can run it
     is_cost_graph: bool = False  # sizes and costs are given, and there is no allocator
 
     @cached_property
@@ -136,6 +142,10 @@ class Graph:
         op = self.ops[self.tensors[tensor].producer]
         port = op.outputs.index(tensor)
         return f"{op.name}:{port}" if port else op.name
+
+    def own_name(self, op: int) -> str:
+        """What a list of nodes calls it. Empty if the user's graph has nothing like it."""
+        return self.own_names.get(self.ops[op].name, self.ops[op].name)
 
     def is_source(self, op: int) -> bool:
         """Whether the op only names a resident tensor, and so does no work."""

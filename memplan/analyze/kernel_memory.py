@@ -1,6 +1,7 @@
 """What each kind of op does with buffers. An op that no table names allocates only its outputs."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -50,6 +51,8 @@ _TEMPORARIES_FIRST = frozenset({"MaxPoolGrad", *CROSS_ENTROPY_TYPES})
 # These return their last buffer, in place of the output that they allocated first.
 _GPU_TEMPORARIES_FIRST = frozenset({"Conv2DBackpropInput", "Conv3DBackpropInputV2"})
 _CPU_TEMPORARY_OVERWRITES = {"MaxPoolGrad": 1}
+# TensorFlow 1's updates take a reference to the variable's buffer, and return it.
+_BY_REFERENCE = re.compile(r"Assign(Add|Sub)?$|(Sparse)?Apply|Scatter(Nd)?(Add|Sub|Update|Mul|Div|Min|Max)$")
 _UPDATES = ("AssignAddVariableOp", "AssignSubVariableOp", "ResourceApply", "ResourceStridedSliceAssign")
 # After one of these a variable is in copy-on-read mode for good.
 _SPARSE_ACCESSES = ("ResourceGather", "ResourceScatter", "ResourceSparseApply", "ResourceStridedSliceAssign")
@@ -103,6 +106,15 @@ def kernel_memory(graph: Graph, device: Device) -> list[KernelMemory]:
     return [_with_uploads(graph, op, kernel) for op, kernel in zip(graph.ops, kernels, strict=True)]
 
 
+def buffer_owners(graph: Graph) -> list[int]:
+    """For each tensor, the one that it is a view of, or itself."""
+    owners = list(range(len(graph.tensors)))
+    for op in graph.ops:
+        for port, position in _shares(graph, op, set()).items():
+            owners[op.outputs[port]] = owners[op.inputs[position]]
+    return owners
+
+
 def _scratches(graph: Graph, device: Device) -> dict[int, Scratch]:
     """By op. A measurement of the same convolution takes the place of an estimate."""
     wanted: dict[int, tuple[int, bool]] = {}
@@ -137,7 +149,7 @@ def _with_uploads(graph: Graph, op: Op, kernel: KernelMemory) -> KernelMemory:
 
 
 def _updated_inputs(graph: Graph, op: Op) -> tuple[int, ...]:
-    if not op.type.startswith(_UPDATES):
+    if not (op.type.startswith(_UPDATES) or _BY_REFERENCE.match(op.type)):
         return ()
     return tuple(position for position, tensor in enumerate(op.inputs) if graph.tensors[tensor].is_handle)
 
@@ -157,13 +169,15 @@ def _overwrites(graph: Graph, op: Op, device: Device) -> dict[int, tuple[int, ..
 def _shares(graph: Graph, op: Op, copied_on_read: set[int]) -> dict[int, int]:
     if op.type == "IdentityN":
         return {port: port for port in range(len(op.outputs))}
+    if "passed_on" in op.attrs:  # a loop returns all that it takes
+        return {port: position for port, position in enumerate(op.attrs["passed_on"]) if position >= 0}
     if op.type == "ReadVariableOp":
         return {} if op.inputs[0] in copied_on_read else {0: 0}
     if not op.inputs or not op.outputs:
         return {}
     position = 1 if op.type == "Split" else 0
     source, output = graph.tensors[op.inputs[position]], graph.tensors[op.outputs[0]]
-    is_view = op.type in _VIEWS
+    is_view = op.type in _VIEWS or bool(_BY_REFERENCE.match(op.type))
     if not is_view and source.shape is not None and output.shape is not None:
         is_whole = len(op.outputs) == 1 and source.data_bytes == output.data_bytes
         rule = _VIEW_RULES.get(op.type)

@@ -25,6 +25,8 @@ _MOST_CHUNKS_APART = 7
 
 
 def temporaries_bytes(graph: Graph, op: Op, device: Device) -> tuple[int, ...]:
+    if op.attrs.get("inner_bytes"):  # of a loop or a conditional
+        return (op.attrs["inner_bytes"],)
     convolution = as_convolution(graph, op)
     if convolution is not None:
         if device.is_gpu:

@@ -54,7 +54,7 @@ def op_costs(graph: Graph, kernels: list[KernelMemory], device: Device) -> list[
     if graph.is_cost_graph:
         return [float(op.attrs["cost"]) for op in graph.ops]
     return [
-        0.0 if graph.is_source(index) else _seconds(graph, op, kernels[index], device)
+        0.0 if graph.is_source(index) else op.repeats * _seconds(graph, op, kernels[index], device)
         for index, op in enumerate(graph.ops)
     ]
 
@@ -81,8 +81,10 @@ def _seconds(graph: Graph, op: Op, kernel: KernelMemory, device: Device) -> floa
 
 def work(graph: Graph, op: Op) -> tuple[int, int]:
     """Its FLOPs, and the bytes that it moves."""
-    inputs_bytes = sum(graph.sizes_bytes[tensor] for tensor in op.inputs)
-    outputs_bytes = sum(graph.sizes_bytes[tensor] for tensor in op.outputs)
+    inputs_bytes, outputs_bytes = (
+        sum(graph.sizes_bytes[tensor] // graph.tensors[tensor].copies for tensor in side)
+        for side in (op.inputs, op.outputs)
+    )
     if op.type in ("Slice", "StridedSlice", "GatherV2", "ResourceGather"):
         inputs_bytes = outputs_bytes  # they read only what they return
     return _flops(graph, op), inputs_bytes + outputs_bytes

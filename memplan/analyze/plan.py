@@ -108,6 +108,8 @@ class Plans:
         seconds = search.effort.elapsed_seconds
 
         node_list = self._from_trial("node list", search.best_list)
+        if self.graph.own_names:  # the names that people get may keep other tensors than the search did
+            node_list = self.from_nodes(node_list.checkpoint_nodes, node_list.name)
         if self.baseline.prediction.required_bytes <= (goal.budget_bytes or 0):
             node_list = replace(self.baseline, name=node_list.name, checkpoint_nodes=[NO_NODES])
         return Suggestion(
@@ -136,13 +138,12 @@ class Plans:
 
     def _from_trial(self, name: str, trial: Trial) -> Plan:
         # An empty list cannot be typed, and naming an input keeps nothing more.
-        first_op = next(
-            i for i, op in enumerate(self.graph.ops) if op.clone == 0 and op.phase is Phase.FORWARD
-        )
-        return self._from_point(name, trial.point, self.planner.kept_ops(trial.point) or [first_op])
+        forward = (i for i, op in enumerate(self.graph.ops) if op.clone == 0 and op.phase is Phase.FORWARD)
+        kept = list(filter(self.graph.own_name, self.planner.kept_ops(trial.point)))
+        return self._from_point(name, trial.point, kept or [next(filter(self.graph.own_name, forward))])
 
     def _from_point(self, name: str, point: Point, kept_ops: Sequence[int]) -> Plan:
-        names = [self.graph.ops[op].name for op in kept_ops]
+        names = list(dict.fromkeys(filter(None, map(self.graph.own_name, kept_ops))))
         return self.from_order(name, self.planner.order(point).tolist(), names)
 
     def _curve_point(self, trial: Trial) -> CurvePoint:

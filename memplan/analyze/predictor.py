@@ -202,7 +202,7 @@ class Predictor:
             return [HeapReplay(timeline, op_count)]
         parts = [timeline.only(clones == clone) for clone in range(self.graph.num_clones)]
         is_pool = self.device.allocator is Allocator.ASYNC
-        return [PoolReplay(part) if is_pool else HeapReplay(part, op_count) for part in parts]
+        return [PoolReplay(part) if is_pool else HeapReplay(part, op_count // len(parts)) for part in parts]
 
     def _changes_bytes(
         self, heaps: list[HeapReplay | PoolReplay], clones: Integers, limit_bytes: int | None

@@ -12,6 +12,7 @@ from memplan.analyze.heap_layout import SMALL_REQUEST_BYTES, bookkeeping_bytes
 from memplan.analyze.kernel_memory import kernel_memory
 from memplan.analyze.predictor import Peak
 from memplan.analyze.simulator import compile_program, highest, simulate
+from memplan.ordering import dependencies_first
 from memplan.result import ServerReport
 
 
@@ -34,14 +35,9 @@ def lay_out(update: Graph, count: int) -> ServerLayout:
         server_of |= dict.fromkeys(groups[position], server)
     ops = tuple(replace(op, clone=server_of.get(index, 0)) for index, op in enumerate(update.ops))
 
-    order: dict[int, None] = {}
-    stack = [*reversed(range(len(ops))), *reversed([op for group in groups for op in group])]
-    while stack:
-        if waiting := [op for op in update.predecessors[stack[-1]] if op not in order]:
-            stack.extend(reversed(waiting))
-        else:
-            order.setdefault(stack.pop())
-    return ServerLayout(replace(update, ops=ops, num_clones=count), list(order))
+    by_group = [*(op for group in groups for op in group), *range(len(ops))]
+    order = dependencies_first(by_group, update.predecessors.__getitem__)
+    return ServerLayout(replace(update, ops=ops, num_clones=count), order)
 
 
 def _variable_bytes(graph: Graph, op: int) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from memplan.analyze.breakdown import describe_plan
+from memplan.analyze.graph import LOWER_BOUND
 from memplan.analyze.plan import Plan
 from memplan.analyze.predictor import Predictor
 from memplan.analyze.servers import describe_servers
@@ -37,6 +38,8 @@ def summarise(
         servers=describe_servers(graph),
         trainable_parameters=graph.trainable_parameters,
         warnings=[*graph.warnings, *_device_warnings(predictor, budget_bytes), *notices, *warnings],
+        can_train=graph.can_train and not graph.is_cost_graph,
+        lower_bound=any(LOWER_BOUND in warning for warning in graph.warnings),
         resident_bytes=predictor.resident_bytes,
         budget_bytes=budget_bytes,
         fits=reports[-1].fits,

@@ -22,6 +22,9 @@ class ClusterFlags:
     base_port: Annotated[
         int | None, Option(metavar="PORT", help="The first port for Slurm's tasks or --local-workers.")
     ] = None
+    chief_port: Annotated[
+        int | None, Option(metavar="PORT", help="For the chief that task 0 becomes. Default: any free one.")
+    ] = None
     startup_delay_steps: Annotated[
         int, Option(metavar="N", help="Asynchronous workers join one at a time, this many steps apart.")
     ] = 0

@@ -3,13 +3,12 @@
 import shlex
 
 from memplan.result import Result
-from memplan.source_kind import holds_only_a_graph
 from memplan.workload import ModelRequest
 
 
 def train_command(request: ModelRequest, result: Result, plan_flags: dict[str, object]) -> str | None:
-    """Ready to paste into a shell. None for a source that holds only a graph."""
-    if result.batch_size is None or holds_only_a_graph(request.source):
+    """Ready to paste into a shell. None for a step that can only be analysed."""
+    if result.batch_size is None or not result.can_train:
         return None
     flags: list[tuple[str, object]] = [
         *(("--input-shape", shape) for shape in request.input_shapes),

@@ -24,6 +24,7 @@ class ClusterOptions:
     task: int | None = None
     master: str | None = None
     base_port: int | None = None
+    chief_port: int | None = None
     startup_delay_steps: int = 0
     cluster_timeout: float = 120
 
@@ -32,6 +33,7 @@ class ClusterOptions:
             ("--local-workers", self.local_workers, 1),
             ("--task", self.task, 0),
             ("--base-port", self.base_port, 1),
+            ("--chief-port", self.chief_port, 1),
             ("--startup-delay-steps", self.startup_delay_steps, 0),
             ("--cluster-timeout", self.cluster_timeout, 1),
         ):
@@ -80,7 +82,7 @@ def find_cluster(
             raise InputError(f"{flag} is {stated}, but the cluster has {found}. Correct it or leave it out.")
     if options.local_workers:
         cluster = replace(cluster, launched=tuple(task for task in addresses if task != cluster.task))
-    return _with_chief(cluster) if len(addresses) > 1 else None
+    return _with_chief(cluster, options.chief_port) if len(addresses) > 1 else None
 
 
 def _addresses(
@@ -136,11 +138,12 @@ def _own_task(options: ClusterOptions, addresses: dict[Task, Address], own: Task
     return own
 
 
-def _with_chief(cluster: Cluster) -> Cluster:
+def _with_chief(cluster: Cluster, port: int | None) -> Cluster:
     """Where parameter servers have no chief, worker 0 becomes it, and starts a process for the worker."""
     if cluster.chief in cluster.addresses or cluster.task != Task(WORKER, 0):
         return cluster
-    address = Address(cluster.addresses[cluster.task].host, *free_ports(1))
+    own = cluster.addresses[cluster.task]._replace(port=port or free_ports(1)[0])
+    address = Address.parse(str(own), "--chief-port")
     addresses = {cluster.chief: address, **cluster.addresses}
     return replace(cluster, addresses=addresses, task=cluster.chief, launched=(cluster.task,))
 

@@ -13,14 +13,21 @@ from typing import Self
 from memplan.cluster.tasks import Task
 from memplan.errors import MemplanError, TrainingError
 
+_MOST_RESTARTS = 3
+
 
 class Launcher:
     def __init__(self) -> None:
         self._processes: dict[Task, subprocess.Popen[bytes]] = {}
         self._failures: dict[Task, MemplanError | None] = {}
+        self._work: dict[Task, tuple[Callable[[], object], dict[str, str]]] = {}
+        self._restarts_left: dict[Task, int] = {}
+        self._lock = threading.Lock()
 
     def start(self, task: Task, work: Callable[[], object], variables: dict[str, str]) -> None:
         """`work` has to survive pickling."""
+        self._work[task] = work, variables
+        self._restarts_left.setdefault(task, _MOST_RESTARTS)
         self._processes[task] = process = subprocess.Popen(
             [sys.executable, "-m", __name__, str(task)],  # the name is for those who read `ps`
             stdin=subprocess.PIPE,
@@ -33,11 +40,23 @@ class Launcher:
             pickle.dump(work, process.stdin)
             process.stdin.flush()
 
+    def restart_if_killed(self, task: Task) -> bool:
+        with self._lock:
+            status = self._processes[task].poll() if task in self._processes else None
+            if status is None or status >= 0 or self._restarts_left[task] == 0:
+                return False
+            self._restarts_left[task] -= 1
+            self._failures.pop(task, None)
+            _close(self._processes[task])
+            self.start(task, *self._work[task])
+            return True
+
     def failure(self, task: Task) -> MemplanError | None:
         """Why a task that was started here has ended, if it has and not in peace."""
         process = self._processes.get(task)
         if process is not None and task not in self._failures and (status := process.poll()) is not None:
-            assert process.stdout is not None
+            if process.stdout is None or process.stdout.closed:
+                return None
             os.set_blocking(process.stdout.fileno(), False)
             how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
             report = process.stdout.read()
@@ -49,13 +68,19 @@ class Launcher:
         return self
 
     def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._restarts_left = dict.fromkeys(self._restarts_left, 0)
         for process in self._processes.values():
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 if process.poll() is None:
                     os.killpg(process.pid, signal.SIGKILL)
         for process in self._processes.values():
-            with contextlib.suppress(BrokenPipeError), process:
-                pass
+            _close(process)
+
+
+def _close(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError), process:
+        pass
 
 
 def _exit_with_parent() -> None:

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 
 from memplan.cluster.launcher import Launcher
 from memplan.cluster.tasks import Address, Cluster, Task
-from memplan.errors import MemplanError, TrainingError
+from memplan.errors import MemplanError, TrainingError, WorkersLostError
 
 RESTART = "Start all tasks again: with --logdir they go on from the last checkpoint."
 _PROBE_SECONDS = 1.0
@@ -57,6 +57,7 @@ class Watch:
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         self._idle_threads = threading.Semaphore(0)
         self.may_lose_workers = False  # once an asynchronous cluster has started
+        self.workers_lost: WorkersLostError | None = None
 
     def __enter__(self) -> Self:
         cluster = self._cluster
@@ -146,12 +147,19 @@ class Watch:
         was_seen = task in self._seen
         has_ended = was_seen and answer is _Answer.REFUSED
         if self.may_lose_workers and task in self._cluster.workers and (has_ended or self.is_away(task)):
-            return self._without_worker(task, seconds)
+            self._go_on_without(task, seconds)
+            return None
         failure = self._launcher.failure(task)
         if failure is not None and failure.origin is not None:
             return failure
-        if failure is not None or has_ended:
-            return TrainingError(f"{failure or f'{where} has ended; its own output may say why.'} {RESTART}")
+        if failure is not None:
+            return TrainingError(f"{failure} {RESTART}")
+        if has_ended and task == self._cluster.chief:
+            return TrainingError(
+                f"The chief has ended, perhaps for another task's loss: see its output. {RESTART}"
+            )
+        if has_ended:
+            return TrainingError(f"{where} has ended; its own output may say why. {RESTART}")
         if seconds < timeout_seconds:
             return None
         if was_seen:
@@ -161,19 +169,21 @@ class Watch:
             "firewall, or raise --cluster-timeout."
         )
 
-    def _without_worker(self, task: Task, seconds: float) -> MemplanError | None:
+    def _go_on_without(self, task: Task, seconds: float) -> None:
         """TensorFlow takes workers back only while all of them are up."""
-        workers, timeout_seconds = self._cluster.workers, self._cluster.timeout_seconds
-        if not self.is_away(task) and not self._is_over.is_set():
+        if self._is_over.is_set():
+            return
+        if not self.is_away(task):
             self._away.add(task)
             self._last_loss_at = time.monotonic()
             self._log(f"warning: {task} has ended. Any other workers go on until it is started again.")
-        if len(self._away) < len(workers):
-            return None
-        if failure := self._launcher.failure(task):  # nobody else will start it again
-            return TrainingError(f"Every worker has ended. {failure} {RESTART}")
-        if min(seconds, time.monotonic() - self._last_loss_at) < timeout_seconds:
-            return None
-        return TrainingError(
-            f"Every worker has ended, and {task} did not come back within {timeout_seconds:g} s. {RESTART}"
-        )
+        if self._launcher.restart_if_killed(task):
+            self._log(f"Starting {task} again.")
+        if len(self._away) < len(self._cluster.workers):
+            return
+        timeout_seconds = self._cluster.timeout_seconds
+        cause: object = self._launcher.failure(task)  # nobody else will start that one again
+        if cause is None and min(seconds, time.monotonic() - self._last_loss_at) >= timeout_seconds:
+            cause = f"{task} did not come back within {timeout_seconds:g} s."
+        if cause is not None:
+            self.workers_lost = WorkersLostError(f"Every worker has ended. {cause} {RESTART}")

@@ -12,7 +12,6 @@ from memplan.analyze.plan import REFERENCE, Plans
 from memplan.analyze.predictor import Predictor
 from memplan.analyze.summary import summarise
 from memplan.analyze.target import parse_target
-from memplan.commands.batch import stated_batch_size
 from memplan.commands.graphs import GraphSource
 from memplan.commands.min_devices import fewest_devices
 from memplan.errors import InputError
@@ -47,8 +46,6 @@ def analyze_model(
     """
     progress = progress or Progress()
     spread = Spread(num_clones, num_workers, num_ps_tasks)
-    global_batch_size = batch_size
-    batch_size = stated_batch_size(batch_size, per_device_batch_size, spread)
     target = parse_target(budget)
     if target.budget == Budget():
         raise InputError("The lowest budget takes a search. Run `memplan suggest` with --budget min.")
@@ -57,6 +54,7 @@ def analyze_model(
     source = GraphSource(
         model, spread, find_device(device, allocator, workspace_limit, num_clones), use_cache, progress
     )
+    global_batch_size, batch_size = batch_size, source.global_batch_size(batch_size, per_device_batch_size)
     if trace is not None and source.is_cost_graph:
         raise InputError("A cost graph has no real step to compare a trace with. Leave out --trace.")
     if trace is not None and not Path(trace).expanduser().exists():

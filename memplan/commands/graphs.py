@@ -11,15 +11,14 @@ from memplan.analyze.graph import Graph
 from memplan.commands import batch, graph_cache
 from memplan.commands.dependencies import Dependencies
 from memplan.commands.local import check_spread
-from memplan.errors import InputError
 from memplan.progress import Progress
 from memplan.recipes.find import find_recipe
-from memplan.source_kind import SourceKind, classify_source, holds_only_a_graph
+from memplan.source_kind import SourceKind, classify_source
 from memplan.spread import Spread
 from memplan.workload import ModelRequest
 
 if TYPE_CHECKING:
-    from memplan.load.event_file import RecordedStep
+    from memplan.load.graphs.training_step import SavedStep
     from memplan.load.step import LoadedModel
 
 # Logical CPU clones share a heap, so they are traced together. Otherwise one replica stands for all.
@@ -33,9 +32,9 @@ class GraphSource:
         self.request = ModelRequest.of(model)
         self._kind = classify_source(self.request.source)
         find_recipe(self.request)  # a config's faults show before TensorFlow starts
+        check_spread(self.request, spread)
         self.is_cost_graph = self._kind is SourceKind.COST_GRAPH
-        self.can_replicate = not holds_only_a_graph(self.request.source)
-        self.spread = spread
+        self._asked_spread = spread
         shares_heap = not device.is_gpu and spread.num_clones <= _MOST_CLONES_TOGETHER
         self._traced_clones = spread.num_clones if shares_heap else 1
         self.device = device
@@ -44,35 +43,35 @@ class GraphSource:
         self._use_cache = use_cache
         self._progress = progress
         self._dependencies = Dependencies()
-        check_spread(self.request, spread)
-        if self._kind is SourceKind.GRAPH_FILE and spread != Spread():
-            raise InputError(
-                f"An event file holds one device's step. Leave out {spread.flags}, or give the model itself."
-            )
+
+    @property
+    def spread(self) -> Spread:
+        """A saved step may have replicas of its own."""
+        return self._asked_spread if self._saved_step is None else self._saved_step.spread
+
+    def global_batch_size(self, batch_size: int | None, per_device_batch_size: int | None) -> int | None:
+        spread = self._asked_spread if per_device_batch_size is None else self.spread
+        return batch.stated_batch_size(batch_size, per_device_batch_size, spread)
 
     def over(self, spread: Spread) -> "GraphSource":
-        if spread == self.spread:
+        if spread == self._asked_spread:
             return self
         return GraphSource(self.request, spread, self.device, self._use_cache, self._progress)
 
     def graph(self, batch_size: int | None, warnings: list[str]) -> Graph:
-        has_model_flags = self.request != ModelRequest(self.request.source)
+        request = self.request
         if self.is_cost_graph:
-            if batch_size is not None or self.spread != Spread() or has_model_flags:
+            if batch_size is not None or self.spread != Spread() or request != ModelRequest(request.source):
                 warnings.append(
                     "A cost graph fixes its own sizes, so batch, clone and model flags do nothing."
                 )
-            return load_cost_graph(Path(self.request.source).expanduser())
-        if self._kind is SourceKind.GRAPH_FILE:
-            batch_size = batch_size or self._recorded.fixed_batch_size
-            if has_model_flags:
-                warnings.append(
-                    "An event file fixes its shapes, loss and optimizer, so model flags do nothing."
-                )
-        batch_size = batch.or_default(batch_size, self.request, self.spread, warnings)
+            return load_cost_graph(Path(request.source).expanduser())
+        if batch_size is None and self._saved_step is not None:
+            batch_size = self._saved_step.saved_batch_size
+        batch_size = batch_size or batch.or_default(None, request, self.spread, warnings)
         if not self._use_cache:
             return self._trace(batch_size)
-        key = graph_cache.key(self.request, batch_size, self.spread, self._use_gpus, self.device.capability)
+        key = graph_cache.key(request, batch_size, self._asked_spread, self._use_gpus, self.device.capability)
         graph = graph_cache.read(key)
         if graph is None:
             with self._dependencies.recording():
@@ -83,8 +82,9 @@ class GraphSource:
     def _trace(self, batch_size: int) -> Graph:
         # A TensorFlow without the CUDA libraries sees no GPU, whatever the driver says.
         imagined_capability = None if "GPU" in self.devices[0] else self.device.capability
-        if self._kind is SourceKind.GRAPH_FILE:
-            return self._recorded.graph(batch_size, imagined_capability)
+        if self._saved_step is not None:
+            batch.stated_batch_size(batch_size, None, self.spread)
+            return self._saved_step.graph(batch_size, self.devices, imagined_capability)
         model = self._model
         self._progress.stage(f"Tracing the training step at batch size {batch_size}")
         return model.trace(batch_size, imagined_capability).graph
@@ -104,11 +104,13 @@ class GraphSource:
         devices = self.devices
         from memplan.load.step import LoadedModel
 
-        return LoadedModel(self.request, devices, spread=self.spread)
+        return LoadedModel(self.request, devices, spread=self._asked_spread)
 
     @cached_property
-    def _recorded(self) -> "RecordedStep":
-        devices = self.devices
-        from memplan.load.event_file import RecordedStep
+    def _saved_step(self) -> "SavedStep | None":
+        """Where the source is a graph that holds its own training step."""
+        if self._kind is not SourceKind.GRAPH_FILE or not self.devices:
+            return None
+        from memplan.load.graphs.training_step import find_saved_step
 
-        return RecordedStep(Path(self.request.source).expanduser(), devices)
+        return find_saved_step(self.request, self._asked_spread)

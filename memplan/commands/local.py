@@ -8,13 +8,11 @@ from memplan.source_kind import SourceKind, classify_source
 from memplan.spread import Spread
 from memplan.workload import ModelRequest
 
-_ONLY_GRAPHS = {SourceKind.COST_GRAPH: "a cost graph", SourceKind.GRAPH_FILE: "an event file"}
-
 
 def check_runnable(model: ModelRequest | str) -> ModelRequest:
     request = ModelRequest.of(model)
-    if kind := _ONLY_GRAPHS.get(classify_source(request.source)):
-        raise InputError(f"{request.source} is {kind}, with no model to run. Use `memplan suggest`.")
+    if classify_source(request.source) is SourceKind.COST_GRAPH:
+        raise InputError(f"{request.source} is a cost graph, with no model to run. Use `memplan suggest`.")
     return request
 
 

@@ -20,8 +20,8 @@ def _checked_batch_size(source: GraphSource, batch_size: int | None, target: Tar
         raise InputError("--min-devices needs the global batch. Pass --batch-size.")
     if source.spread != Spread():
         raise InputError(f"--min-devices finds the number of devices. Leave out {source.spread.flags}.")
-    if not source.can_replicate:
-        raise InputError("--min-devices needs a model, and this file holds one device's graph. Leave it out.")
+    if source.is_cost_graph:
+        raise InputError("A cost graph has no batch to share. Leave out --min-devices.")
     if target.budget is not None and target.budget.size_bytes is None:
         raise InputError("--min-devices needs a fixed budget. Give --budget a size, such as 11GB.")
     return batch_size

@@ -9,7 +9,6 @@ from memplan.analyze.plan_file import save_plan
 from memplan.analyze.predictor import Predictor
 from memplan.analyze.summary import summarise
 from memplan.analyze.target import Target, parse_target
-from memplan.commands.batch import stated_batch_size
 from memplan.commands.graphs import GraphSource
 from memplan.commands.max_batch import largest_batches
 from memplan.commands.min_devices import fewest_devices
@@ -46,12 +45,11 @@ def suggest_plan(
     """Finds the cheapest plan in the budget. Where none fits, `fits` is false and nothing is saved."""
     progress = progress or Progress()
     spread = Spread(num_clones, num_workers, num_ps_tasks)
-    global_batch_size = batch_size
-    batch_size = stated_batch_size(batch_size, per_device_batch_size, spread)
     target = parse_target(budget, max_overhead, time_limit_seconds)
     source = GraphSource(
         model, spread, find_device(device, allocator, workspace_limit, num_clones), use_cache, progress
     )
+    global_batch_size, batch_size = batch_size, source.global_batch_size(batch_size, per_device_batch_size)
     device_bytes = source.device.memory_bytes
     if output is not None:
         output = Path(output)

@@ -58,9 +58,10 @@ def run_task(
             else:
                 work = partial(run_task, settings.for_other_workers(), theirs, choice, [], Progress())
             launcher.start(task, work, gpu_variables(cluster, task, num_clones))
-        if cluster.servers:
-            settings = replace(settings, device=find_device("cpu"), limit_bytes=None, region_bytes=None)
-        _import_tensorflow(settings.device, num_clones, settings.limit_bytes, settings.region_bytes, progress)
+        if cluster.servers:  # the limit is the workers'
+            settings = replace(settings, device=find_device("cpu"), region_bytes=None)
+        limit_bytes = None if cluster.servers else settings.limit_bytes
+        _import_tensorflow(settings.device, num_clones, limit_bytes, settings.region_bytes, progress)
         from memplan.train.distributed.asynchronous import ChiefRun
         from memplan.train.distributed.synchronous import WorkerRun
 

@@ -71,13 +71,14 @@ def train_model(
     check_spread(request, spread)
     if spread.is_asynchronous and (explain or run_options.trace_step):
         raise InputError("--explain and --trace-step cannot see into an asynchronous worker. Leave them out.")
-    choice = PlanChoice(plan, checkpoint_nodes, budget, max_overhead, time_limit_seconds)
     limit_bytes = None if memory_limit is None else _limit_bytes(memory_limit)
-    found = choice.with_stored_settings(task_device(cluster, num_clones, device, allocator, workspace_limit))
+    found = task_device(cluster, num_clones, device, allocator, workspace_limit)
     if cluster is not None and spread.is_asynchronous and not cluster.is_chief:
         return serve_task(cluster, found, limit_bytes, progress)
 
     check_runnable(request)
+    choice = PlanChoice(plan, checkpoint_nodes, budget, max_overhead, time_limit_seconds)
+    found = choice.with_stored_settings(found)
     is_chief = cluster is None or cluster.is_chief
     recipe = find_recipe(request)
     warnings: list[str] = []

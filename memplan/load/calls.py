@@ -1,34 +1,13 @@
 """Makes a step that calls other `tf.function`s look as if it had been written in one piece."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import tensorflow as tf
 
-from memplan.load import tensorflow_private
 from memplan.load.nodes import control_inputs, data_inputs, port_of, producer_name
 
 CALL_TYPES = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-
-
-def inline_calls(graph_def: Any, keep: Sequence[str]) -> Any:
-    """The same step with the bodies of its plain calls in their place, where shapes reach them."""
-    if not any(node.op in CALL_TYPES for node in graph_def.node):
-        return graph_def
-    config = tf.compat.v1.ConfigProto()
-    config.graph_options.rewrite_options.optimizers.append("function")
-    config.graph_options.rewrite_options.min_graph_nodes = -1
-    config.graph_options.rewrite_options.disable_model_pruning = True
-    for nodes in (graph_def.node, *(function.node_def for function in graph_def.library.function)):
-        for node in nodes:
-            node.attr.pop("_lower_using_switch_merge", None)
-    keep = [*keep, *(node.name for node in graph_def.node if node.op not in CALL_TYPES)]
-    host = "/job:localhost/replica:0/task:0/device:CPU:0"
-    inlined = tensorflow_private.run_grappler(graph_def, keep, config, [host])
-    mend_inlined(inlined, graph_def, keep)
-    for node in inlined.node:
-        node.device = ""
-    return inlined
 
 
 def mend_inlined(graph_def: Any, original: Any, keep: Collection[str]) -> None:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from memplan.analyze.graph import Graph
 from memplan.analyze.heap_layout import SMALL_REQUEST_BYTES
-from memplan.load import gpu, tensorflow_private
+from memplan.load import gpu, stand_ins, tensorflow_private
 from memplan.load.nodes import data_inputs, producer_name
 from memplan.load.optimise import optimise
 from memplan.load.provenance import Provenance
@@ -67,6 +67,7 @@ def optimised_step(
     ordered = tf.compat.v1.GraphDef(library=graph_def.library, versions=graph_def.versions)
     ordered.node.extend(provenance.in_program_order(graph_def.node))
     shapes = tensorflow_private.infer_shapes(ordered)
+    stand_ins.reveal(ordered)
     graph = build_graph(traced, ordered, provenance, shapes, devices, layer_names)
     if capability is not None:
         kind = "a GPU" if imagined_capability is None else "an absent GPU"

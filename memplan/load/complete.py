@@ -16,7 +16,7 @@ from memplan.load.fields import Encoding, Field, batch_spec, match_leaves, numbe
 from memplan.load.forward import PROBE_BATCH_SIZE, ForwardPass, trace_forward
 from memplan.load.head import add_head, needs_head
 from memplan.load.inputs import example_ranks, resolve_inputs
-from memplan.load.keras_file import load_weights
+from memplan.load.keras_files import load_weights
 from memplan.load.losses import choose_loss, label_field, losses_by_output, named_loss
 from memplan.load.optimizers import resolve_optimizer
 from memplan.load.update import Update, drop_regularizers, freeze_backbone, synchronise_batch_norm

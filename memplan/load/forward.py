@@ -12,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from memplan.errors import InputError
+from memplan.load import model_facts
 from memplan.load.arguments import Shape, format_shape
 from memplan.load.fields import Encoding, Field, batch_spec, leaf_names, numbered_names, plain_nest
 from memplan.load.user_function import describe_failure
@@ -54,7 +55,8 @@ def trace_forward(model: Any, input_structure: Any, inputs: Sequence[Field]) -> 
     try:
         # The scope keeps tensors of this graph, such as those of add_loss, from staying on the model.
         with keras.StatelessScope():
-            traced = forward.get_concrete_function(batch_spec(input_structure, inputs, PROBE_BATCH_SIZE))
+            batch_size = model_facts.fixed_batch_size(model) or PROBE_BATCH_SIZE
+            traced = forward.get_concrete_function(batch_spec(input_structure, inputs, batch_size))
     except Exception as error:
         shapes = " and ".join(format_shape(field.shape) for field in inputs)
         raise InputError(
@@ -99,7 +101,7 @@ def _with_index_range(field: Field, placeholder: Any) -> Field:
     while pending:
         tensor = pending.pop()
         for op in tensor.consumers():
-            if op.type in ("GatherV2", "ResourceGather") and op.inputs[1] is tensor:
+            if op.type in ("Gather", "GatherV2", "ResourceGather") and op.inputs[1] is tensor:
                 row_counts.append(_row_count(op))
             elif op.type == "OneHot" and op.inputs[0] is tensor:
                 row_counts.append(tf.get_static_value(op.inputs[1]))
@@ -114,7 +116,7 @@ def _row_count(gather: Any) -> int | None:
     table = gather.inputs[0]
     if gather.type == "ResourceGather":
         return next((shape[0] for shape in _variable_shapes(table)), None)
-    axis = tf.get_static_value(gather.inputs[2])
+    axis = tf.get_static_value(gather.inputs[2]) if gather.type == "GatherV2" else 0
     return None if axis is None else tf.compat.dimension_value(table.shape[int(axis)])
 
 

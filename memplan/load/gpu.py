@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from memplan.analyze.graph import Graph
 from memplan.load import tensorflow_private
+from memplan.load.nodes import tensor_count
 
 # Arguments and calls have no kernel of their own to say so, but they keep int32 on the host.
 _INT32_ON_HOST = frozenset(
@@ -62,7 +63,7 @@ def _on_host(
         [
             argument.name in kernel.host_memory_arg
             for argument in arguments
-            for _ in range(_count(argument, node))
+            for _ in range(tensor_count(argument, node.attr))
         ]
         for arguments in (definition.input_arg, definition.output_arg)
     )
@@ -77,14 +78,3 @@ def _accepts(kernel: Any, node: Any, definition: Any) -> bool:
         if not set(types) <= set(constraint.allowed_values.list.type):
             return False
     return True
-
-
-def _count(argument: Any, node: Any) -> int:
-    """An argument may stand for a list of tensors."""
-    if argument.number_attr:
-        return int(node.attr[argument.number_attr].i) if argument.number_attr in node.attr else 0
-    if argument.type_list_attr:
-        return (
-            len(node.attr[argument.type_list_attr].list.type) if argument.type_list_attr in node.attr else 0
-        )
-    return 1

@@ -18,3 +18,12 @@ def data_inputs(node: Any) -> list[str]:
 
 def control_inputs(node: Any) -> list[str]:
     return [name for name in node.input if name.startswith("^")]
+
+
+def tensor_count(argument: Any, attr: Any) -> int:
+    """An op's argument may stand for a list of tensors."""
+    if argument.number_attr:
+        return int(attr[argument.number_attr].i) if argument.number_attr in attr else 0
+    if argument.type_list_attr:
+        return len(attr[argument.type_list_attr].list.type) if argument.type_list_attr in attr else 0
+    return 1

@@ -9,9 +9,13 @@ from memplan.analyze.graph import Phase
 from memplan.load.calls import CALL_TYPES
 from memplan.load.nodes import control_inputs, data_inputs, producer_name
 
-SOURCE_TYPES = frozenset({"Const", "HostConst", "Placeholder", "VarHandleOp"})
-GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)/")
-WRITE_PREFIXES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply")
+VARIABLE_TYPES = frozenset({"VarHandleOp", "VariableV2", "Variable"})
+SOURCE_TYPES = VARIABLE_TYPES | {"Const", "HostConst", "Placeholder"}
+GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)/|_grad(_\d+)?/")
+WRITE_PREFIXES = (
+    *("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply", "Apply", "SparseApply"),
+    *(f"Scatter{kind}{how}" for kind in ("", "Nd") for how in ("Add", "Sub", "Update", "Mul", "Div")),
+)
 _PASS_THROUGH_TYPES = frozenset({"Identity", "IdentityN", "StopGradient", "Reshape", "Cast", "Transpose"})
 
 

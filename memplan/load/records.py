@@ -10,18 +10,18 @@ import keras
 import tensorflow as tf
 
 from memplan.analyze.graph import Category, Graph, Op, Phase, Tensor
-from memplan.errors import InputError
-from memplan.load import tensorflow_private
+from memplan.errors import InputError, some
+from memplan.load import stand_ins, tensorflow_private
 from memplan.load.calls import CALL_TYPES
+from memplan.load.graphs.inner_memory import FLOW_TYPES, with_inner_memory
+from memplan.load.iterations import with_iterations
 from memplan.load.nodes import control_inputs, data_inputs, port_of, producer_name
-from memplan.load.provenance import SOURCE_TYPES, Provenance, layer_of
+from memplan.load.provenance import SOURCE_TYPES, VARIABLE_TYPES, WRITE_PREFIXES, Provenance, layer_of
 from memplan.load.traced import TracedStep
 from memplan.spread import Spread
 
 # Ops that run a graph of their own, whose memory the step's graph does not show.
-_OPAQUE_TYPES = CALL_TYPES.union(
-    {"If", "StatelessIf", "Case", "StatelessCase", "While", "StatelessWhile", "EagerPyFunc", "PyFunc"}
-)
+_OPAQUE_TYPES = CALL_TYPES | FLOW_TYPES | {"EagerPyFunc", "PyFunc"}
 _KEPT_ATTRS = frozenset(
     {"strides", "dilations", "padding", "data_format", "ksize", "is_training", "equation", "axis"}
     | {"transpose_a", "transpose_b", "adj_x", "adj_y", "explicit_paddings", "keep_dims"}
@@ -66,8 +66,7 @@ def build_graph(
                 outputs=tuple(range(first_output, len(tensors))),
                 after=tuple(sorted({index_of[name[1:]] for name in control_inputs(node)})),
                 phase=phases[node.name],
-                stateful=not is_source
-                and (node.op in _OPAQUE_TYPES or tensorflow_private.is_stateful(node.op)),
+                stateful=not is_source and _must_run_once(node.op),
                 clone=devices.index(node.device) if node.device in devices else 0,
                 layer=layer_of(node.name, layer_names),
                 collective=collective,
@@ -85,7 +84,13 @@ def build_graph(
         collection=tuple(entry.name for entry in traced.get_collection("checkpoints")),
         versions=f"tensorflow {tf.__version__}, keras {keras.__version__}",
     )
+    graph = with_inner_memory(with_iterations(graph), graph_def)
     return dataclasses.replace(graph, tensors=_with_optimizer_state(graph), warnings=_warnings(graph))
+
+
+def _must_run_once(op_type: str) -> bool:
+    is_write = op_type.startswith(WRITE_PREFIXES)  # TensorFlow 1's do not count as stateful
+    return is_write or op_type in _OPAQUE_TYPES or tensorflow_private.is_stateful(op_type)
 
 
 def _is_collective(node: Any, functions: dict[str, Any]) -> bool:
@@ -109,7 +114,7 @@ def _with_traced_shape(spec: Any, traced: Any, node: Any, port: int) -> Any:
 
 def _tensor(producer: int, node: Any, spec: Any, captured: Collection[str]) -> Tensor:
     resident = None
-    if node.op == "VarHandleOp":
+    if node.op in VARIABLE_TYPES:
         spec = tf.TensorSpec(tf.TensorShape(node.attr["shape"].shape), node.attr["dtype"].type)
         resident = Category.WEIGHTS
     elif node.op == "Placeholder" and node.name not in captured:
@@ -123,8 +128,9 @@ def _tensor(producer: int, node: Any, spec: Any, captured: Collection[str]) -> T
         )  # cuDNN's reserve space, which only its persistent mode takes, and that is off by default
     if spec.dtype == tf.variant:
         shape = None  # a list of tensors, whatever its own shape says
-    element_bytes = 0 if spec.dtype in (tf.resource, tf.variant, tf.string) else spec.dtype.size
-    return Tensor(producer, spec.dtype.name, element_bytes, shape, resident, node.op == "VarHandleOp")
+    dtype = spec.dtype.base_dtype
+    element_bytes = 0 if dtype in (tf.resource, tf.variant, tf.string) else dtype.size
+    return Tensor(producer, dtype.name, element_bytes, shape, resident, node.op in VARIABLE_TYPES)
 
 
 def _attrs(node: Any, sources: Sequence[Any]) -> dict[str, Any]:
@@ -168,17 +174,20 @@ def _warnings(graph: Graph) -> tuple[str, ...]:
     if graph.unsized:
         names = [graph.tensor_name(tensor) for tensor in graph.unsized]
         warnings.append(
-            f"The graph does not determine the size of {_some(names)}. "
+            f"The graph does not determine the size of {some(names)}. "
             "They are not counted, so each peak is a lower bound."
         )
-    opaque = [op.name for op in graph.ops if op.type in _OPAQUE_TYPES]
+    unrun = {
+        op.type.removesuffix(stand_ins.NOT_RUN) for op in graph.ops if op.type.endswith(stand_ins.NOT_RUN)
+    }
+    if unrun := unrun - {stand_ins.INPUT}:
+        warnings.append(
+            f"Only the outputs of {some(sorted(unrun), 6)} are counted, by the shapes that the file records."
+        )
+    opaque = [op.name for op in graph.ops if op.type in _OPAQUE_TYPES and "inner_bytes" not in op.attrs]
     if opaque:
         warnings.append(
-            f"Loops, conditionals and compiled calls are kept whole: {_some(opaque)}. "
+            f"Compiled calls, Python functions and loops of unknown length are kept whole: {some(opaque)}. "
             "Memory used inside them is not counted, so each peak is a lower bound."
         )
     return tuple(warnings)
-
-
-def _some(names: Sequence[str], count: int = 3) -> str:
-    return ", ".join(names[:count]) + (f" and {len(names) - count} more" if len(names) > count else "")

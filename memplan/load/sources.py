@@ -1,16 +1,19 @@
 """Turns each kind of model source into a complete workload."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import keras
 
 from memplan.errors import InputError, summarize
+from memplan.formats.locate import locate_model
+from memplan.formats.model_file import FileFormat
 from memplan.load.arguments import NamedShapes, Shape, format_shape, parse_input_shapes, parse_model_args
 from memplan.load.complete import CompleteWorkload, complete_workload
+from memplan.load.graphs.model import graph_model
+from memplan.load.graphs.opened import OpenedGraph
 from memplan.load.head import classifier_activation
-from memplan.load.keras_file import load_keras_file
+from memplan.load.keras_files import load_keras_file, rebuild_saved_model
 from memplan.load.user_function import call_user_function, check_keywords
 from memplan.models import built_in
 from memplan.models.scoped import ScopedModel
@@ -37,6 +40,10 @@ def load_workload(request: ModelRequest) -> CompleteWorkload:
             f"--model-arg has no effect on {request.source}; it is for built-in models, configs and "
             "file.py:function. Leave it out."
         )
+    if kind is not SourceKind.GRAPH_FILE and (request.inputs or request.outputs or request.signature):
+        raise InputError(
+            f"--inputs, --outputs and --signature are for saved graphs, not {request.source}. Leave them out."
+        )
     warnings = list(recipe.notices)
     match kind:
         case SourceKind.BUILT_IN | SourceKind.PIPELINE_CONFIG:
@@ -50,13 +57,35 @@ def load_workload(request: ModelRequest) -> CompleteWorkload:
         case SourceKind.FUNCTION:
             workload = call_user_function(*function_location(request.source), keywords)
         case SourceKind.KERAS_FILE:
-            path = Path(request.source).expanduser()
-            workload = Workload(load_keras_file(path, request.loss is not None, warnings))
+            file = locate_model(request.source)
+            warnings.extend(file.notices)
+            workload = Workload(load_keras_file(file, request, warnings))
+        case SourceKind.GRAPH_FILE:
+            model, shapes = _saved_model(request, shapes, warnings)
+            workload = Workload(model)
         case SourceKind.COST_GRAPH:
             raise InputError(
                 f"{request.source} is a cost graph: it can be planned, but holds no model to train."
             )
     return complete_workload(workload, request, recipe, shapes, warnings)
+
+
+def _saved_model(request: ModelRequest, shapes: NamedShapes, warnings: list[str]) -> tuple[Any, NamedShapes]:
+    """With the shapes that are still to be applied."""
+    file = locate_model(request.source)
+    asks_for_graph = request.inputs or request.outputs or request.signature
+    # Keras 2 saves its config too, which has the dropout, the loss and the optimizer.
+    may_have_config = file.format is FileFormat.SAVED_MODEL and not asks_for_graph
+    if may_have_config and (model := rebuild_saved_model(file.path.parent, request, warnings)) is not None:
+        warnings += file.notices
+        return model, shapes
+    opened = OpenedGraph(request)
+    if opened.updates:
+        raise InputError(
+            f"{opened.saved.path} holds a training step of its own, which memplan analyses but does not run. "
+            "Name the model's output with --outputs, and a new step is derived from that."
+        )
+    return graph_model(opened, warnings), []
 
 
 def _single_shape(source: str, shapes: NamedShapes) -> Shape | None:

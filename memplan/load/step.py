@@ -10,10 +10,13 @@ import keras
 import tensorflow as tf
 
 from memplan.errors import InputError, summarize
+from memplan.load import model_facts
 from memplan.load.capture import CapturedStep, capture_step
 from memplan.load.complete import CompleteWorkload, with_fresh_optimizer
 from memplan.load.evaluation import evaluate
+from memplan.load.graphs.own_names import with_own_names
 from memplan.load.private_strategies import Workers, mirrored_strategy
+from memplan.load.rescale import rescaled
 from memplan.load.server_update import capture_update
 from memplan.load.sources import load_workload
 from memplan.load.update import NoGradientError
@@ -50,7 +53,9 @@ class LoadedModel:
         Those are `loss`, and where there are any, `loss/TERM` and `gradient_norm`. An asynchronous worker's
         step changes no weight, and returns the gradients after its scalars.
         """
-        specs = [_batch_spec(self.workload, batch_size // self._spread.num_replicas)] * len(self._devices)
+        own_size = batch_size // self._spread.num_replicas
+        traced_size = model_facts.fixed_batch_size(self.workload.model) or own_size
+        specs = [_batch_spec(self.workload, traced_size)] * len(self._devices)
         try:
             function = self._traced_step(specs)
         except NoGradientError as error:
@@ -70,11 +75,15 @@ class LoadedModel:
             captured.graph,
             batch_size=batch_size,
             spread=self._spread,
+            can_train=traced_size == own_size and not model_facts.why_not_runnable(model),
             update=None if update is None else update.graph,
             trainable_parameters=sum(math.prod(weight.shape) for weight in model.trainable_weights),
             reference_nodes=tuple(model.reference_nodes) if isinstance(model, ScopedModel) else (),
             warnings=(*self.workload.warnings, *captured.graph.warnings),
         )
+        graph = rescaled(graph, traced_size, own_size)
+        if (names := model_facts.node_names(model)) is not None:
+            graph = with_own_names(graph, names)
         return dataclasses.replace(captured, graph=graph, update=update)
 
     def trace_evaluation(

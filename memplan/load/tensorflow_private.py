@@ -9,9 +9,9 @@ import tensorflow as tf
 from tensorflow.core.framework import full_type_pb2, types_pb2, variable_pb2
 from tensorflow.core.protobuf import device_properties_pb2, meta_graph_pb2, saved_model_pb2
 from tensorflow.core.util import event_pb2
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function import function_type_utils
-from tensorflow.python.framework import kernels, op_def_registry
+from tensorflow.python.framework import kernels, op_def_registry, ops
 from tensorflow.python.grappler import cluster, item, tf_optimizer
 from tensorflow.python.ops import handle_data_util
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
@@ -91,6 +91,15 @@ def grappler_off() -> Iterator[None]:
 def is_stateful(op_type: str) -> bool:
     definition = op_definition(op_type)
     return definition is None or bool(definition.is_stateful)
+
+
+def gradient_function(op: Any) -> Any | None:
+    """None for an op that has no gradient by design. `LookupError` where nobody has written one."""
+    return ops.get_gradient_function(op)
+
+
+def record_on_tape(op_type: str, outputs: Sequence[Any], inputs: Sequence[Any], backward: Any) -> None:
+    record.record_operation(op_type, list(outputs), list(inputs), backward)
 
 
 def variable_spec(handle: Any) -> Any | None:

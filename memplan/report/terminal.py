@@ -40,6 +40,8 @@ def node_list_plan(result: Result) -> PlanReport | None:
 
 def _verdict(page: Page, result: Result, text: str, is_good: bool | None) -> None:
     page.say(text, _VERDICT_STYLES[is_good])
+    if result.lower_bound:
+        page.say("This is a lower bound: the warnings say what is not counted.", "yellow")
     page.say(wording.subject(result))
 
 

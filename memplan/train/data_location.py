@@ -8,7 +8,7 @@ from memplan.errors import InputError
 from memplan.recipes.recipe import Records
 from memplan.train.record_files import matching_files, of_split
 
-_ACCEPTED = "Give TFRecord files, a folder of images, an .npz file, or synthetic."
+_ACCEPTED = "Give TFRecord files, a folder of images, an .npz file, or"
 
 
 class Keyword(enum.Enum):
@@ -54,13 +54,15 @@ def _located(given: Path | str, records: Records, flag: str, keyword: Keyword) -
     try:
         files = matching_files(str(path))
     except OSError as error:
-        raise InputError(f"Cannot read {flag} {path}: {error.strerror}. {_ACCEPTED}") from error
+        raise InputError(
+            f"Cannot read {flag} {path}: {error.strerror}. {_ACCEPTED} {keyword.value}."
+        ) from error
     if path.is_dir():
         files = of_split(files, for_validation=keyword is Keyword.NONE) or files
     if files:
         return replace(records, patterns=tuple(map(str, files)))
     if not path.exists():
-        raise InputError(f"{flag} {given} does not exist. {_ACCEPTED}")
+        raise InputError(f"{flag} {given} does not exist. {_ACCEPTED} {keyword.value}.")
     return path
 
 

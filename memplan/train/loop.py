@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from memplan.errors import InputError, StoppedError, TrainingError
+from memplan.errors import InputError, StoppedError, TrainingError, WorkersLostError
 from memplan.models.scoped import ScopedModel
 from memplan.progress import Progress
 from memplan.sizes import format_size
@@ -72,7 +72,7 @@ class Loop:
                             break
                 self._save()
                 self._validate()
-            except InputError:  # bad data must not lose the training so far
+            except (InputError, WorkersLostError):  # neither must lose the training so far
                 self._save()
                 raise
         if (number := self._stop_signal) is not None:

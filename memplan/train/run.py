@@ -18,6 +18,7 @@ from memplan.analyze.predictor import Peak, Predictor
 from memplan.analyze.summary import summarise
 from memplan.errors import InputError, TrainingError, summarize
 from memplan.files import write_atomically
+from memplan.load import model_facts
 from memplan.load.capture import CapturedStep
 from memplan.load.private_strategies import Workers
 from memplan.load.step import LoadedModel
@@ -88,6 +89,7 @@ class Run:
         self._model = LoadedModel(
             settings.request, self._devices, settings.seed, settings.spread, self._workers
         )
+        _check_runnable(settings, self._model.workload.model)
         if settings.options.export:
             check_export(Path(settings.options.export).expanduser(), self._model.workload.model)
         progress.stage("Tracing the training step")
@@ -213,6 +215,20 @@ class Run:
             write_atomically(logdir / RESULT_FILE, result.model_dump_json(indent=2).encode())
             if chosen.plan.is_pinned:
                 save_plan(logdir / PLAN_FILE, result.model, self._predictor, chosen.plan, chosen.goal)
+
+
+def _check_runnable(settings: Settings, model: Any) -> None:
+    if reason := model_facts.why_not_runnable(model):
+        raise InputError(
+            f"{settings.request.source} can be analysed but not trained: {reason.rstrip('.')}. "
+            "To train it, build the model in file.py:function."
+        )
+    size, replicas = model_facts.fixed_batch_size(model), settings.spread.num_replicas
+    if size and size * replicas != settings.batch_size:
+        raise InputError(
+            f"The graph in {settings.request.source} runs only {size} examples at a time. "
+            f"Pass --batch-size {size * replicas}, or save it again with an open batch axis."
+        )
 
 
 def _log_placement(step: CapturedStep, progress: Progress) -> None:

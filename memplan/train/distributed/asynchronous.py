@@ -62,6 +62,7 @@ class ChiefRun(Run):
         self._strategy = self._call(
             tf.distribute.experimental.ParameterServerStrategy, resolver(self._cluster)
         )
+        self._with_stored_settings = choice.with_stored_settings
         try:
             result = super().execute(choice)
         except MemplanError as error:
@@ -100,7 +101,7 @@ class ChiefRun(Run):
             raise InputError(
                 "Some workers have a GPU and some have none. Give all of them the same --device."
             )
-        self._device = smallest_device([self._offers[task] for task in cluster.workers])
+        self._device = self._with_stored_settings(smallest_device([self._offers[t] for t in cluster.workers]))
         self._device_bytes = self._heap_bytes = self._device.memory_bytes
 
     def _trace(self) -> CapturedStep:
@@ -193,7 +194,7 @@ class _ChiefStepper(Stepper):
                 tensors = [tf.constant(array) for array in tf.nest.flatten(self._unsent.popleft())]
                 self._under_way.append(self._watch.start(self._run(args=tensors).fetch))
             while (done := self._watch.first_done(self._under_way, _POLL_SECONDS)) is None:
-                self._give_up_if_stopped()
+                self._give_up_without_workers()
             self._under_way.remove(done)
             scalars, answers = done.result()
         if hasattr(self._optimizer.iterations, "assign_add"):  # a Keras schedule's logged rate follows it
@@ -209,7 +210,9 @@ class _ChiefStepper(Stepper):
             stop_signal=next(filter(None, signals), None),
         )
 
-    def _give_up_if_stopped(self) -> None:
+    def _give_up_without_workers(self) -> None:
         """A scheduler's signal ends the workers too, and their steps then never come back."""
         if self.signals.received is not None and all(map(self._watch.is_away, self._cluster.workers)):
             raise StepAbandonedError
+        if self._watch.workers_lost is not None:
+            raise self._watch.workers_lost

@@ -1,7 +1,9 @@
 """One worker's run under `MultiWorkerMirroredStrategy`. The chief restores, plans, validates and saves."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from memplan.analyze.choice import Chosen, PlanChoice
@@ -14,6 +16,7 @@ from memplan.cluster.tasks import Cluster
 from memplan.cluster.watch import Watch
 from memplan.load.private_strategies import Workers
 from memplan.progress import Progress
+from memplan.recipes.recipe import Records
 from memplan.result import Result
 from memplan.train.checkpoints import State
 from memplan.train.data_arrays import Share
@@ -61,6 +64,7 @@ class WorkerRun(Run):
             "--batch-size": settings.batch_size,
             "--steps": settings.last_step,
             "--seed": settings.seed,
+            "--examples-per-epoch": settings.options.examples_per_epoch,
             "--tolerance": settings.tolerance,
         }
         team.confirm(facts, _SAME_COMMAND)
@@ -73,6 +77,15 @@ class WorkerRun(Run):
         smallest = smallest_device(list(devices))
         self._device_bytes = smallest.memory_bytes
         self._warnings += smallest.warnings
+
+    def _load(self, stack: contextlib.ExitStack) -> None:
+        super()._load(stack)
+        location, source = self._settings.data, self._data.source
+        if isinstance(location, Records):  # counting those would read them all
+            data = f"{sum(Path(file).stat().st_size for file in location.patterns):,} bytes of records"
+        else:
+            data = source.description if (count := source.count_examples()) is None else f"{count:,} examples"
+        self._team.confirm({"their data": data}, "Give each the same --data.")
 
     def _restore(self) -> Start:
         """The others need no access to the run's folder."""

@@ -1,0 +1,148 @@
+"""Sizes the loops and conditionals that stay whole in a step, by following them in a graph of their own."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import tensorflow as tf
+
+from memplan.analyze.graph import Graph, Op
+from memplan.errors import InputError
+from memplan.load.graphs.arrays import Array, Wrapped
+from memplan.load.graphs.body import Library, Node, Ref
+from memplan.load.graphs.interpreter import Interpreter, Scope
+from memplan.load.iterations import repeats_in
+
+FLOW_TYPES = frozenset({"If", "StatelessIf", "Case", "StatelessCase", "While", "StatelessWhile"})
+_VIEWS = frozenset({"Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient", "EnsureShape"})
+_NOT_ALLOCATED = _VIEWS | {"ReadVariableOp", "Const", "Placeholder", "VarHandleOp"}
+
+
+class _Recorder(Interpreter):
+    def __init__(self, library: Library) -> None:
+        super().__init__(library, batch_size=1)
+        self.made: dict[str, list[Any]] = {}  # the ops that each node of the step itself became
+
+    def make(self, node: Node, scope: Scope, inputs: list[Any]) -> list[Any]:
+        if scope.prefix or not (node.op in FLOW_TYPES or "TensorList" in node.op):
+            return super().make(node, scope, inputs)
+        graph, uncounted = tf.compat.v1.get_default_graph(), len(self.findings.uncounted_loops)
+        before = len(graph.get_operations())
+        outputs = super().make(node, scope, inputs)
+        if len(self.findings.uncounted_loops) == uncounted:
+            self.made[node.name] = graph.get_operations()[before:]
+        return outputs
+
+
+def with_inner_memory(graph: Graph, graph_def: Any) -> Graph:
+    """Sizes their lists. An op whose inside is known gets the attributes `inner_bytes` and `passed_on`."""
+    if not any(op.type in FLOW_TYPES for op in graph.ops):
+        return graph
+    listing = [op for op in graph.ops if any(graph.tensors[t].dtype == "variant" for t in op.outputs)]
+    wanted = {op.name for op in graph.ops if op.type in FLOW_TYPES} | {op.name for op in listing}
+    library = Library(graph_def)
+    body = {name: replace(node, controls=()) for name, node in library.flatten(graph_def).items()}
+    recorder = _Recorder(library)
+    try:
+        with tf.Graph().as_default():
+            scope = recorder.run(body, dict(_feeds(graph, wanted)), sorted(wanted))
+    except InputError:  # they stay unsized, which every result reports
+        return graph
+
+    ops, tensors = list(graph.ops), list(graph.tensors)
+    for index in (graph.op_by_name[name] for name in wanted):
+        op, made = ops[index], recorder.made.get(ops[index].name)
+        values = [scope.value(Ref(op.name, port)) for port in range(len(op.outputs))]
+        counted: set[Any] = set()
+        for tensor, value in zip(op.outputs, values, strict=True):
+            if isinstance(value, Array | Wrapped) and (made is not None or op.type not in FLOW_TYPES):
+                tensors[tensor] = replace(
+                    tensors[tensor], shape=(_held_bytes(value, counted),), element_bytes=1
+                )
+            elif tensors[tensor].shape is None and _is_sized(value) and value.dtype != tf.variant:
+                tensors[tensor] = replace(tensors[tensor], shape=tuple(value.shape))
+        if (
+            op.type in FLOW_TYPES
+            and made is not None
+            and all(_is_sized(x) for each in made for x in each.outputs)
+        ):
+            given = [scope.value(ref) for ref in body[op.name].inputs]
+            ops[index] = _with_inside(op, made, given, values)
+    return replace(graph, ops=tuple(ops), tensors=tuple(tensors))
+
+
+def _feeds(graph: Graph, wanted: set[str]) -> Iterator[tuple[str, list[Any]]]:
+    """What is around them matters only by its shape, but for the integers that count iterations."""
+    for op in graph.ops:
+        outputs = [graph.tensors[tensor] for tensor in op.outputs]
+        is_read = any(
+            graph.ops[user].name in wanted or _is_counting(graph, user)
+            for t in op.outputs
+            for user in graph.consumers[t]
+        )
+        if is_read and op.name not in wanted and all("float" in t.dtype and not t.is_handle for t in outputs):
+            yield op.name, [tf.compat.v1.placeholder(tensor.dtype, tensor.shape) for tensor in outputs]
+
+
+def _is_counting(graph: Graph, op: int) -> bool:
+    return any("float" not in graph.tensors[tensor].dtype for tensor in graph.ops[op].outputs)
+
+
+def _is_sized(value: Any) -> bool:
+    return isinstance(value, tf.Tensor) and value.shape.is_fully_defined()
+
+
+def _owner(value: Any) -> Any:
+    while isinstance(value, tf.Tensor) and value.op.type in _VIEWS:
+        value = value.op.inputs[0]
+    return value
+
+
+def _size_bytes(tensor: Any) -> int:
+    is_numbers = tensor.dtype not in (tf.resource, tf.variant, tf.string)
+    return int((tensor.shape.num_elements() or 0) * tensor.dtype.size) if is_numbers else 0
+
+
+def _held_bytes(held: Array | Wrapped, counted: set[Any]) -> int:
+    """Several lists may hold one tensor, which then counts for the first."""
+    total_bytes = 0
+    for value in map(_owner, held.values if isinstance(held, Wrapped) else held.elements.values()):
+        if isinstance(value, Array | Wrapped):
+            total_bytes += _held_bytes(value, counted)
+        elif isinstance(value, tf.Tensor) and value.op.type not in _NOT_ALLOCATED:
+            whole = _whole(value)
+            if whole.ref() not in counted:
+                counted.add(whole.ref())
+                total_bytes += _size_bytes(whole) * math.prod(repeats_in(whole.op.name))
+    return total_bytes
+
+
+def _whole(element: Any) -> Any:
+    """The tensor that a list was filled from, where the element is one of those."""
+    if element.op.type != "Unpack" or repeats_in(element.op.name):
+        return element
+    whole = element.op.inputs[0]
+    is_cut_short = whole.op.type == "EnsureShape" and whole.op.inputs[0].op.type == "StridedSlice"
+    return whole.op.inputs[0].op.inputs[0] if is_cut_short else whole
+
+
+def _with_inside(op: Op, made: Sequence[Any], given: Sequence[Any], results: Sequence[Any]) -> Op:
+    position_of = {id(_owner(value)): position for position, value in enumerate(given)}
+    passed_on = [position_of.get(id(_owner(value)), -1) for value in results]
+    kept = [element for value in results if isinstance(value, Array) for element in value.elements.values()]
+    outliving = {owner.ref() for owner in map(_owner, [*results, *kept]) if isinstance(owner, tf.Tensor)}
+    return replace(op, attrs=op.attrs | {"inner_bytes": _peak_bytes(made, outliving), "passed_on": passed_on})
+
+
+def _peak_bytes(ops: Sequence[Any], outliving: set[Any]) -> int:
+    """Of the tensors that are made and used up inside, in the order in which they were made."""
+    last_use = {_owner(tensor).ref(): at for at, op in enumerate(ops) for tensor in op.inputs}
+    changes_bytes = [0] * (len(ops) + 1)
+    for at, op in enumerate(ops):
+        for tensor in op.outputs if op.type not in _NOT_ALLOCATED else ():
+            if tensor.ref() not in outliving:
+                changes_bytes[at] += _size_bytes(tensor)
+                changes_bytes[last_use.get(tensor.ref(), at) + 1] -= _size_bytes(tensor)
+    return max(accumulate(changes_bytes))
