@@ -8,6 +8,7 @@ from typing import Any
 
 from memplan.errors import InputError, MemplanError, TrainingError, summarize
 from memplan.files import check_writable
+from memplan.load import model_facts
 from memplan.load.complete import CompleteWorkload
 from memplan.models.scoped import ScopedModel
 from memplan.train.writing import writing
@@ -16,9 +17,9 @@ _SAVED_MODEL_ENTRIES = ("saved_model.pb", "fingerprint.pb", "variables", "assets
 
 
 def check_export(path: Path, model: Any) -> None:
-    if path.suffix == ".keras" and isinstance(model, ScopedModel):
+    if path.suffix == ".keras" and (isinstance(model, ScopedModel) or model_facts.node_names(model)):
         raise InputError(
-            f"{model.name} has no Keras layers to save. Give --export a folder, for a SavedModel."
+            f"The model {model.name} has no Keras layers to save. Give --export a folder, for a SavedModel."
         )
     if path.suffix == ".h5" and not path.name.endswith(".weights.h5"):
         raise InputError(f"Cannot export to {path.name}. Give a .keras or .weights.h5 file, or a folder.")
