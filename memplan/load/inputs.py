@@ -42,7 +42,7 @@ def resolve_inputs(model: Any, shapes: NamedShapes, layout: DatasetLayout | None
             f"The dataset's inputs do not match the model's ({', '.join(names)}). "
             "Yield one array for each, in that order or under those names."
         )
-    typed = _shapes_by_name(shapes, names, specs)
+    typed = shapes_by_name(shapes, names, [spec.shape for spec in specs])
     return structure, [
         _input_field(name, spec, typed.get(name), example, is_only_input=len(names) == 1)
         for name, spec, example in zip(names, specs, examples, strict=True)
@@ -62,7 +62,7 @@ def _undeclared_inputs(model: Any, shapes: NamedShapes) -> Any:
     return specs[0] if len(specs) == 1 else specs
 
 
-def _shapes_by_name(shapes: NamedShapes, names: list[str], specs: list[Any]) -> dict[str, Shape]:
+def shapes_by_name(shapes: NamedShapes, names: list[str], declared: list[Any]) -> dict[str, Shape]:
     """Shapes without a name go to all inputs in order, or else to those whose shape is open."""
     by_name: dict[str, Shape] = {}
     for name, shape in shapes:
@@ -79,7 +79,9 @@ def _shapes_by_name(shapes: NamedShapes, names: list[str], specs: list[Any]) -> 
     unnamed = [shape for name, shape in shapes if name is None]
     remaining = [name for name in names if name not in by_name]
     if len(unnamed) != len(remaining):
-        remaining = [name for name in remaining if not specs[names.index(name)].shape.is_fully_defined()]
+        remaining = [name for name in remaining if not declared[names.index(name)].is_fully_defined()]
+        if len(unnamed) > len(remaining):  # a model from a file is built with some of them already
+            unnamed = [shape for shape in unnamed if tf.TensorShape(shape) not in declared]
     if unnamed and len(unnamed) != len(remaining):
         raise InputError(
             f"Cannot tell which input each --input-shape is for; the model's inputs are {', '.join(names)}. "
@@ -111,6 +113,10 @@ def _input_field(name: str, spec: Any, typed: Shape | None, example: Any, is_onl
                 f"takes {format_shape(shape)}. Change the dataset, the model or --input-shape."
             )
     if not shape.is_fully_defined():
-        flag = f"--input-shape {'' if is_only_input else name + '='}{format_shape(shape)}"
-        raise InputError(f"The input {name} has an unknown dimension. Pass {flag} with a size for each '?'.")
+        raise unknown_dimension(name, shape, is_only_input)
     return Field(name, tuple(shape.as_list()), spec.dtype.name)
+
+
+def unknown_dimension(name: str, shape: Any, is_only_input: bool) -> InputError:
+    flag = f"--input-shape {'' if is_only_input else name + '='}{format_shape(shape)}"
+    return InputError(f"The input {name} has an unknown dimension. Pass {flag} with a size for each '?'.")

@@ -1,0 +1,207 @@
+"""Makes the models, layers and other objects that a config describes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from memplan.errors import InputError, summarize
+from memplan.load.arguments import NamedShapes
+from memplan.load.fields import leaf_names
+from memplan.load.inputs import shapes_by_name, unknown_dimension
+from memplan.load.keras_files.lambda_code import keras_function, stored_bytecode, trusted_function
+from memplan.load.keras_files.network import Network, plain_name
+from memplan.load.keras_files.old_layers import new_arguments, with_new_class
+from memplan.load.keras_files.stand_in import StandIn
+from memplan.load.keras_files.values import (
+    NeedsCodeError,
+    Spec,
+    decode,
+    find_class,
+    find_function,
+    is_from_keras,
+    parameter_names,
+)
+from memplan.load.keras_files.wiring import (
+    MODEL_CLASSES,
+    Wiring,
+    read_wiring,
+)
+
+_LOOKUP_LAYERS = (keras.layers.IntegerLookup, keras.layers.StringLookup, keras.layers.TextVectorization)
+
+
+@dataclass(frozen=True)
+class Member:
+    """A layer of a model, with the names under which the file keeps its weights."""
+
+    name: str
+    class_name: str
+    layer: Any
+
+
+@dataclass
+class Builder:
+    is_keras_3: bool
+    trust: bool
+    has_lambda: bool
+    input_channels: Mapping[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    stand_ins: dict[str, str] = field(default_factory=dict)  # why each Lambda layer is not run
+    guessed: set[str] = field(default_factory=set)  # those of them whose shape is not certain
+    # By the names of stand-ins: the guesses that hold if the stored weights fit.
+    checked_by_weights: set[str] = field(default_factory=set)
+    is_resized: bool = False
+    _members: dict[int, list[Member]] = field(default_factory=dict)
+    _shared: dict[int, Any] = field(default_factory=dict)
+
+    def members(self, layer: Any) -> list[Member] | None:
+        """In the file's order. None for what is not a model."""
+        return self._members.get(id(layer))
+
+    def build(self, spec: Spec, shapes: NamedShapes) -> Any:
+        if not _is_model(spec):
+            raise NeedsCodeError(
+                f"holds a subclassed model, {spec['class_name']}, whose code is not in the file"
+            )
+        wiring = read_wiring(spec)
+        names = leaf_names(wiring.inputs, [link.layer for link in tf.nest.flatten(wiring.inputs)])
+        declared = [_declared_shape(wiring.layers[link.layer]) for link in tf.nest.flatten(wiring.inputs)]
+        typed = shapes_by_name(shapes, names, [tf.TensorShape(shape) for shape in declared])
+        sizes = [self._input_shape(own, typed.get(name)) for name, own in zip(names, declared, strict=True)]
+        for name, shape in zip(names, sizes, strict=True):
+            if shape is None:
+                raise InputError(
+                    f"The file does not give the shape of the input {name}. Pass --input-shape without the "
+                    "batch axis, such as --input-shape 224,224,3."
+                )
+            if None in shape and name not in typed:
+                raise unknown_dimension(name, shape, is_only_input=len(names) == 1)
+        return self._model(spec, wiring, sizes)
+
+    def _input_shape(self, declared: Any, given: Any) -> Any:
+        """Sizes stay open where they can, so that an exported model takes what the original took."""
+        if given is None or declared is None:
+            return declared if given is None else given
+        if not tf.TensorShape(declared).is_compatible_with(given):
+            self.is_resized = True
+            return given
+        return given if self.has_lambda or None in declared[-1:] else declared
+
+    def _model(self, spec: Spec, wiring: Wiring, input_shapes: list[Any]) -> Any:
+        network = Network(self, wiring)
+        for link, shape in zip(tf.nest.flatten(wiring.inputs), input_shapes, strict=True):
+            config = wiring.layers[link.layer]["config"]
+            dtype = self.decode(config.get("dtype") or config.get("input_dtype"))
+            network.results[link.layer, 0] = [keras.Input(shape, dtype=dtype, name=link.layer)]
+        network.connect()
+        inputs, outputs = network.resolve(wiring.inputs), network.resolve(wiring.outputs)
+        members = [
+            Member(name, layer["class_name"], network.layers[name])
+            for name, layer in wiring.layers.items()
+            if isinstance(network.layers.get(name), keras.Layer)
+        ]
+        if wiring.is_sequential:
+            model = keras.Sequential([inputs, *(member.layer for member in members)], name=plain_name(spec))
+        else:
+            model = keras.Model(inputs, outputs, name=plain_name(spec))
+        return self._finish(model, spec, members)
+
+    def _finish(self, model: Any, spec: Spec, members: list[Member]) -> Any:
+        if isinstance(spec["config"], dict) and spec["config"].get("trainable") is False:
+            model.trainable = False
+        self._members[id(model)] = members
+        return model
+
+    def decode(self, value: Any) -> Any:
+        return decode(value, self.make)
+
+    def make(self, spec: Spec, inputs: Any = None) -> Any:
+        """The object that `spec` describes. A nested model takes its sizes from `inputs`."""
+        if spec["class_name"] == "function":
+            return find_function(spec, keras.activations)
+        shared_id = spec.get("shared_object_id")
+        made = self._shared.get(shared_id) if shared_id is not None else None
+        if made is None:
+            made = self._nested_model(spec, inputs) if _is_model(spec) else self._object(spec)
+        if shared_id is not None:
+            self._shared[shared_id] = made
+        return made
+
+    def _nested_model(self, spec: Spec, inputs: Any) -> Any:
+        wiring = read_wiring(spec)
+        shapes = [_declared_shape(wiring.layers[link.layer]) for link in tf.nest.flatten(wiring.inputs)]
+        if inputs is not None:
+            pairs = zip(shapes, tf.nest.flatten(inputs), strict=True)
+            shapes = [self._input_shape(shape, tensor.shape[1:]) for shape, tensor in pairs]
+        if None not in shapes:
+            return self._model(spec, wiring, shapes)
+        specs = list(wiring.layers.items())[1:]
+        members = [Member(name, layer["class_name"], self.make(layer)) for name, layer in specs]
+        return self._finish(
+            keras.Sequential([each.layer for each in members], name=plain_name(spec)), spec, members
+        )
+
+    def _object(self, spec: Spec) -> Any:
+        if spec["class_name"] == "Lambda":  # inside a wrapper, where nothing tells its shape
+            name = spec["config"]["name"]
+            if (layer := self.real_lambda(spec["config"])) is None:
+                self.guessed.add(name)
+            return layer or StandIn(name=name)
+        spec = with_new_class(spec)
+        cls, config = find_class(spec), spec.get("config") or {}
+        if not issubclass(cls, keras.Operation):
+            return cls(**{key: self.decode(config[key]) for key in config.keys() & parameter_names(cls)})
+        if issubclass(cls, _LOOKUP_LAYERS) and not isinstance(config.get("vocabulary"), list | dict):
+            raise NeedsCodeError(f"has the layer {config.get('name')}, whose vocabulary is in another file")
+        arguments = new_arguments(cls, config, self.is_keras_3)
+        if arguments.get("stateful"):
+            arguments["stateful"] = False
+            self.notes.append(f"The stateful layer {config.get('name')} starts each batch from a zero state.")
+        decoded = {}
+        for key, value in arguments.items():
+            try:
+                decoded[key] = self.decode(value)
+            except NeedsCodeError as error:
+                if not key.endswith(("_initializer", "_regularizer", "_constraint")):
+                    raise
+                self.notes.append(f"A {key} is left out: it {error}.")
+        if issubclass(cls, _LOOKUP_LAYERS) and isinstance(decoded["vocabulary"], str):
+            raise ValueError("a vocabulary is not a list")
+        return cls(**decoded)
+
+    def real_lambda(self, config: dict[str, Any], inputs: Any = None) -> Any | None:
+        """None where a stand-in must do."""
+        name, function = config["name"], keras_function(config["function"])
+        bytecode = stored_bytecode(config["function"])
+        if function is None and not (bytecode and self.trust):
+            self.stand_ins[name] = (
+                "code in a file runs only with --trust" if bytecode else "the code is not in the file"
+            )
+            return None
+        try:
+            if bytecode is not None:
+                function = trusted_function(bytecode)
+            layer = keras.layers.Lambda(function, arguments=self.decode(config.get("arguments")), name=name)
+            if inputs is not None:
+                specs = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), inputs)
+                tf.function(layer.call, autograph=False).get_concrete_function(specs)
+        except Exception as error:
+            self.stand_ins[name] = f"the code cannot run here ({summarize(error)})"
+            return None
+        return layer
+
+
+def _is_model(spec: Spec) -> bool:
+    config = spec.get("config")
+    if isinstance(config, dict) and "input_layers" in config:
+        return True
+    return spec["class_name"] in MODEL_CLASSES and is_from_keras(spec)
+
+
+def _declared_shape(spec: Spec) -> tuple[int | None, ...] | None:
+    config = spec["config"]
+    shape = decode(config.get("batch_shape") or config.get("batch_input_shape"), find_class)
+    return None if shape is None else tuple(shape[1:])

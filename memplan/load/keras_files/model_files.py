@@ -1,0 +1,157 @@
+"""Opens .keras archives, whole-model .h5 files and architecture JSON."""
+
+import json
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import keras
+
+from memplan.errors import InputError, summarize
+from memplan.files import decode_text, read_json
+from memplan.formats.model_file import FileFormat, ModelFile
+from memplan.load.keras_files import stored_weights
+from memplan.load.keras_files.rebuild import StoredModel, rebuild
+from memplan.load.keras_files.training_setup import archived_state, compile_as_saved, load_optimizer_state
+from memplan.load.keras_files.values import NeedsCodeError
+from memplan.load.keras_files.weight_files import with_suffix
+from memplan.workload import ModelRequest
+
+_WEIGHTS_NAME = "model.weights.h5"
+
+
+def load_keras_file(file: ModelFile, request: ModelRequest, warnings: list[str]) -> Any:
+    """The model, with the weights, loss and optimizer that the file holds."""
+    load = {FileFormat.KERAS_ARCHIVE: _load_archive, FileFormat.KERAS_H5: _load_h5}.get(
+        file.format, _load_json
+    )
+    try:
+        return load(file.path, request, warnings)
+    except InputError:
+        raise
+    except NeedsCodeError as error:
+        raise InputError(
+            f"Cannot load {file.path}: it {error}. Load it in a function of your own, and pass that as "
+            "file.py:function."
+        ) from error
+    except stored_weights.MismatchError as error:
+        raise InputError(
+            f"The weights in {file.path} do not fit its layers: {error}. Save the model again."
+        ) from error
+    except Exception as error:
+        raise InputError(
+            f"Cannot rebuild the Keras model in {file.path}; the file may be damaged. Save it again, or load "
+            f"it in a function of your own and pass that as file.py:function. {summarize(error)}"
+        ) from error
+
+
+def _load_json(path: Path, request: ModelRequest, warnings: list[str]) -> Any:
+    config = read_json(path, "Keras model")
+    model, _ = rebuild(StoredModel(config, str(config.get("keras_version", ""))), request, warnings)
+    _warn_of_random_weights(path, request, warnings)
+    _compile(model, config.get("compile_config"), [], request, warnings)
+    return model
+
+
+def _load_h5(path: Path, request: ModelRequest, warnings: list[str]) -> Any:
+    with h5py.File(path, "r") as file:
+        everything = stored_weights.read_tree(file)
+        tree = everything.get("model_weights", {})
+        stored = StoredModel(
+            json.loads(_text(file.attrs["model_config"])),
+            _text(file.attrs.get("keras_version", "1")),
+            lambda model, members: stored_weights.load_by_layer_names(model, members, file, tree),
+            _element_count(tree),
+            stored_weights.input_channels(tree),
+        )
+        model, _ = rebuild(stored, request, warnings)
+        state = []
+        if "optimizer_weights" in everything:
+            state = stored_weights.listed_arrays(file["optimizer_weights"], everything["optimizer_weights"])
+        training = json.loads(_text(file.attrs.get("training_config", "null")))
+        _compile(model, training, state, request, warnings, stored.is_keras_3)
+    return model
+
+
+def _load_archive(path: Path, request: ModelRequest, warnings: list[str]) -> Any:
+    with _unpacked(path) as folder, ExitStack() as stack:
+        config = read_json(folder / "config.json", "Keras config")
+        metadata = folder / "metadata.json"
+        version = (
+            str(read_json(metadata, "Keras metadata").get("keras_version", "")) if metadata.exists() else ""
+        )
+        if not (folder / _WEIGHTS_NAME).is_file():
+            stored, tree = StoredModel(config, version), {}
+            _warn_of_random_weights(path, request, warnings)
+        else:
+            tree = stored_weights.read_tree(stack.enter_context(h5py.File(folder / _WEIGHTS_NAME, "r")))
+            stored = StoredModel(
+                config,
+                version,
+                lambda model, members: stored_weights.load_by_structure(model, members, tree),
+                _element_count(tree),
+            )
+        try:
+            model, _ = rebuild(stored, request, warnings)
+        except NeedsCodeError:
+            # Keras can import more, but it would run bytecode without checking its version.
+            if not (request.trust and stored.is_keras_3) or "__lambda__" in json.dumps(config):
+                raise
+            with with_suffix(path, ".keras") as readable:
+                return keras.saving.load_model(readable, safe_mode=False)
+        state = archived_state(tree.get("optimizer", {}))
+        _compile(model, config.get("compile_config"), state, request, warnings, stored.is_keras_3)
+    return model
+
+
+@contextmanager
+def _unpacked(path: Path) -> Iterator[Path]:
+    """HDF5 seeks all over its file, which is slow inside an archive."""
+    if path.is_dir():
+        yield path
+        return
+    with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory() as folder:
+        for name in {"config.json", "metadata.json", _WEIGHTS_NAME} & set(archive.namelist()):
+            with archive.open(name) as packed, (Path(folder) / name).open("wb") as copy:
+                shutil.copyfileobj(packed, copy)
+        yield Path(folder)
+
+
+def _compile(
+    model: Any,
+    config: Any,
+    state: list[Any],
+    request: ModelRequest,
+    warnings: list[str],
+    is_keras_3: bool = True,
+) -> None:
+    if not config:
+        return
+    compile_as_saved(model, config, request, warnings)
+    # An optimizer that never ran stores only its count of steps.
+    if len(state) <= 1 or model.optimizer is None or request.optimizer:
+        return
+    if not (is_keras_3 and load_optimizer_state(model, state)):
+        warnings.append(
+            "The optimizer's saved state is not in a form that Keras 3 reads, so it starts afresh."
+        )
+
+
+def _warn_of_random_weights(path: Path, request: ModelRequest, warnings: list[str]) -> None:
+    if request.weights is None:
+        warnings.append(
+            f"{path} holds no weights that can be read, so they are random. Pass --weights to load some."
+        )
+
+
+def _element_count(tree: stored_weights.Tree) -> int:
+    return sum(int(array.size or 0) for _, _, array in stored_weights.datasets(tree))
+
+
+def _text(attribute: Any) -> str:
+    return decode_text(bytes(attribute)) if isinstance(attribute, bytes) else str(attribute)

@@ -1,0 +1,150 @@
+"""Calls the layers of one model on each other, in an order that their inputs allow."""
+
+import heapq
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+import keras
+import tensorflow as tf
+
+from memplan.load.keras_files.lambda_shapes import Evidence, output_shape
+from memplan.load.keras_files.stand_in import Sizes, StandIn
+from memplan.load.keras_files.tensor_functions import apply_function, raw_op_call
+from memplan.load.keras_files.values import (
+    Spec,
+    decode,
+)
+from memplan.load.keras_files.wiring import (
+    FUNCTION_CLASSES,
+    Call,
+    Link,
+    Wiring,
+    links_in,
+)
+
+if TYPE_CHECKING:
+    from memplan.load.keras_files.builder import Builder
+
+_MOST_LAMBDA_OUTPUTS = 1024
+# The size of their output says nothing about that of their input.
+_HIDING_SIZES = ("Global", "Adaptive", "Resizing", "Lambda", "LSTM", "GRU", "SimpleRNN", "Bidirectional")
+
+
+class Network:
+    """One model's layers and tensors, while they are made."""
+
+    def __init__(self, builder: "Builder", wiring: Wiring) -> None:
+        self.builder, self.wiring = builder, wiring
+        self.layers: dict[str, Any] = {}
+        self.results: dict[tuple[str, int], list[Any]] = {}
+        self._guesses: dict[tuple[str, int], set[str]] = defaultdict(set)  # that each result's size rests on
+
+    def resolve(self, value: Any) -> Any:
+        if isinstance(value, Link):
+            return self.results[value.layer, value.call][value.output]
+        if isinstance(value, dict):
+            return {key: self.resolve(item) for key, item in value.items()}
+        return [self.resolve(item) for item in value] if isinstance(value, list) else value
+
+    def connect(self) -> None:
+        """Lambda layers wait as long as they can, since the tensors beside them tell their shapes."""
+        calls = self._needed_calls()
+        waiting = {
+            key: {(link.layer, link.call) for link in call.links} - self.results.keys()
+            for key, call in calls.items()
+        }
+        readers = defaultdict(list)
+        for key, sources in waiting.items():
+            for source in sources:
+                readers[source].append(key)
+        rank = {key: (self.wiring.layers[key[0]]["class_name"] == "Lambda", i) for i, key in enumerate(calls)}
+        ready = sorted((rank[key], key) for key, sources in waiting.items() if not sources)
+        while ready:
+            _, key = heapq.heappop(ready)
+            self.results[key] = tf.nest.flatten(self._apply(calls[key]))
+            for reader in readers[key]:
+                waiting[reader].remove(key)
+                if not waiting[reader]:
+                    heapq.heappush(ready, (rank[reader], reader))
+        if stuck := [name for name, _ in calls.keys() - self.results.keys()]:
+            raise ValueError(f"its layers form a cycle that leads to {min(stuck)}")
+
+    def _needed_calls(self) -> dict[tuple[str, int], Call]:
+        calls = {(call.layer, call.index): call for call in self.wiring.calls}
+        needed, pending = set(), list(links_in(self.wiring.outputs))
+        while pending:
+            link = pending.pop()
+            key = link.layer, link.call
+            if key not in needed and key not in self.results:
+                if key not in calls:
+                    raise ValueError(f"it uses an output of {link.layer}, which no layer gives")
+                needed.add(key)
+                pending.extend(calls[key].links)
+        if any(spec["class_name"] == "AddLoss" for spec in self.wiring.layers.values()):
+            self.builder.notes.append("The terms that the model adds with add_loss are left out.")
+        return {key: call for key, call in calls.items() if key in needed}
+
+    def _apply(self, call: Call) -> Any:
+        spec, name = self.wiring.layers[call.layer], call.layer
+        args, kwargs = self.builder.decode(self.resolve([call.args, call.kwargs]))
+        self._follow_guesses(call, spec)
+        if spec["class_name"] in FUNCTION_CLASSES:
+            self.layers[name], result = apply_function(name, spec["config"]["function"], args, kwargs)
+        elif spec["class_name"] == "TensorFlowOpLayer":
+            function, keywords = raw_op_call(spec["config"], tf.nest.flatten(args))
+            self.layers[name], result = apply_function(name.replace("/", "_"), function, [], keywords)
+        elif spec["class_name"] == "Lambda":
+            layer = self.builder.real_lambda(spec["config"], args[0]) or self._stand_in(call, spec, args[0])
+            if call.index:  # each call may have its own shape, and so has its own layer
+                layer.name = f"{name}_call_{call.index}"
+            self.layers.setdefault(name, layer)
+            result = layer(args[0])
+        else:
+            if name not in self.layers:
+                self.layers[name] = self.builder.make(_without_slashes(spec), args[0] if args else None)
+            if not isinstance(self.layers[name], keras.Operation):
+                raise ValueError(f"{name} is not a layer")
+            result = self.layers[name](*args, **kwargs)
+        return result
+
+    def _follow_guesses(self, call: Call, spec: Spec) -> None:
+        """The weights that follow a Flatten fit only if the sizes before it are right."""
+        guesses = set().union(*(self._guesses[link.layer, link.call] for link in call.links))
+        if spec["class_name"] == "Flatten":
+            readers = self._evidence().readers(Link(call.layer, call.index))
+            if guesses and any(reader["class_name"] == "Dense" for _, _, reader in readers):
+                self.builder.checked_by_weights |= guesses
+        elif not spec["class_name"].startswith(_HIDING_SIZES):
+            self._guesses[call.layer, call.index] = guesses
+
+    def _evidence(self) -> Evidence:
+        def shape_of(link: Link) -> Sizes | None:
+            return tuple(self.resolve(link).shape[1:]) if (link.layer, link.call) in self.results else None
+
+        return Evidence(self.wiring, shape_of, self.builder.input_channels, self.builder.is_resized)
+
+    def _stand_in(self, call: Call, spec: Spec, inputs: Any) -> Any:
+        config = decode(spec["config"], lambda code: code)
+        used = links_in([[each.links for each in self.wiring.calls], self.wiring.outputs])
+        last = max(link.output for link in used if (link.layer, link.call) == (call.layer, call.index))
+        if last >= _MOST_LAMBDA_OUTPUTS:
+            raise ValueError(f"it uses output {last} of {call.layer}")
+        given = tuple(tf.nest.flatten(inputs)[0].shape[1:])
+        evidence = self._evidence()
+        found = [
+            output_shape(Link(call.layer, call.index, i), config, given, evidence) for i in range(last + 1)
+        ]
+        if not all(is_certain for _, is_certain in found):
+            self.builder.guessed.add(config["name"])
+            self._guesses[call.layer, call.index] = {config["name"]}
+        return StandIn([shape for shape, _ in found], name=call.layer.replace("/", "_"))
+
+
+def plain_name(spec: Spec) -> str | None:
+    name = spec["config"].get("name") if isinstance(spec["config"], dict) else None
+    return name and str(name).replace("/", "_")
+
+
+def _without_slashes(spec: Spec) -> Spec:
+    """Keras 2 allowed them in names, as in DenseNet's conv1/conv."""
+    return spec | {"config": spec["config"] | {"name": name}} if (name := plain_name(spec)) else spec

@@ -1,0 +1,218 @@
+"""Gives a rebuilt model the weights that an HDF5 file or a checkpoint holds."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import h5py
+import keras
+import numpy as np
+import tensorflow as tf
+
+from memplan.load.keras_files import private
+from memplan.load.keras_files.builder import Member
+
+Members = Callable[[Any], list[Member] | None]
+Tree = dict[str, Any]  # of further trees, and of HDF5 datasets
+
+_RENAMED_ATTRIBUTES = {"depthwise_kernel": "kernel", "mean": "adapt_mean", "variance": "adapt_variance"}
+_KERNEL_NAMES = ("kernel", "depthwise_kernel")
+
+
+class MismatchError(Exception):
+    """The stored weights do not fit the model."""
+
+
+def read_tree(file: Any) -> Tree:
+    """The datasets that lie in this very file: HDF5 can also point to others, which are not opened."""
+    tree: Tree = {}
+
+    def add(path: str, item: Any) -> None:  # visititems follows no links
+        if not isinstance(item, h5py.Dataset):
+            return
+        if item.external or item.is_virtual:
+            raise ValueError(f"its array {path} lies in another file")
+        *groups, last = re.split(r"[/\\]", path)  # Keras 2 on Windows joined names with backslashes
+        node = tree
+        for group in groups:
+            node = node.setdefault(group, {})
+        node[last] = item
+
+    file.visititems(add)
+    return tree
+
+
+def datasets(tree: Tree, parent: str = "") -> Iterable[tuple[str, str, Any]]:
+    """Each with the name of its group, and its own."""
+    for name, item in tree.items():
+        yield from datasets(item, name) if isinstance(item, dict) else [(parent, name, item)]
+
+
+def input_channels(tree: Tree) -> dict[str, int]:
+    """By the layer's name."""
+    return {
+        layer: item.shape[-2]
+        for layer, name, item in datasets(tree)
+        if name.removesuffix(":0") in _KERNEL_NAMES and len(item.shape) > 1
+    }
+
+
+def assign(variable: Any, stored: Any) -> None:
+    # The shape comes first, so that an array larger than the model is never read.
+    if tuple(variable.shape) != tuple(stored.shape):
+        raise MismatchError(
+            f"{variable.path} has the shape {tuple(variable.shape)}, but {stored.shape} is stored"
+        )
+    variable.assign(np.asarray(stored))
+
+
+def load_by_layer_names(model: Any, members: Members, file: Any, tree: Tree) -> None:
+    """The layout of .h5 files: a group for each layer, which lists its trainable weights first."""
+    for member in members(model) or ():
+        weights = _weights_in_order(member.layer, members)
+        variables = sorted(weights, key=lambda variable: not variable.trainable)
+        if not variables:
+            continue
+        if not isinstance(_at(tree, member.name), dict):
+            raise MismatchError(f"none are stored for {member.name}")
+        stored = listed_arrays(file["model_weights"][member.name], _at(tree, member.name))
+        if len(stored) != len(variables):
+            raise MismatchError(f"{member.name} has {len(variables)} weights, but {len(stored)} are stored")
+        for variable, array in zip(variables, _without_cudnn_layout(variables, stored), strict=True):
+            assign(variable, array)
+
+
+def _at(tree: Any, path: str) -> Any:
+    for name in re.split(r"[/\\]", path):
+        tree = tree.get(name) if isinstance(tree, dict) else None
+    return tree
+
+
+def listed_arrays(group: Any, tree: Tree) -> list[Any]:
+    """In the order of the group's list of names. A long list is split over numbered attributes."""
+    attributes = group.attrs
+    keys = sorted(
+        (key for key in attributes if key.startswith("weight_names")), key=lambda key: (len(key), key)
+    )
+    names = (name for key in keys for name in attributes[key])
+    return [_at(tree, name.decode() if isinstance(name, bytes) else name) for name in names]
+
+
+def _weights_in_order(layer: Any, members: Members) -> list[Any]:
+    inner = members(layer.layer if isinstance(layer, keras.layers.TimeDistributed) else layer)
+    if inner is None:
+        return list(layer.weights)
+    weights = (weight for member in inner for weight in _weights_in_order(member.layer, members))
+    return list({id(weight): weight for weight in weights}.values())
+
+
+def _without_cudnn_layout(variables: list[Any], stored: list[Any]) -> list[Any]:
+    """CuDNNLSTM and CuDNNGRU keep each gate's matrix transposed, and two biases end to end."""
+    stored = list(stored)
+    for index, recurrent in enumerate(variables[:-1]):
+        if recurrent.name != "recurrent_kernel" or stored[index + 1].shape != (2 * recurrent.shape[1],):
+            continue
+        for position in (index - 1, index):
+            if stored[position].shape == tuple(variables[position].shape):
+                gates = np.hsplit(np.asarray(stored[position]), recurrent.shape[1] // recurrent.shape[0])
+                stored[position] = np.hstack([gate.reshape(gate.shape[::-1]).T for gate in gates])
+        biases = np.reshape(stored[index + 1], (2, -1))
+        stored[index + 1] = biases if len(variables[index + 1].shape) == 2 else biases.sum(axis=0)
+    return stored
+
+
+def load_by_structure(model: Any, members: Members, tree: Tree) -> None:
+    """The layout of .keras files: groups named after attributes and, in a list, after classes."""
+    seen: set[int] = set()
+
+    def load(layer: Any, node: Tree) -> int:
+        seen.add(id(layer))
+        own = node.get("vars", {})
+        largest = max((np.prod(weight.shape) for weight in layer.weights), default=0)
+        if any(array.size > largest for array in own.values()):
+            raise MismatchError(f"those stored for {layer.name} are larger than it takes")
+        try:
+            if own:
+                layer.load_own_variables({name: np.asarray(array) for name, array in own.items()})
+        except ValueError as error:
+            raise MismatchError(f"{layer.name} takes others than are stored") from error
+        if (inner := members(layer)) is not None:
+            listed = node.get("layers") or node.get("_layer_checkpoint_dependencies") or {}
+            return load_list([(member.class_name, member.layer) for member in inner], listed)
+        count = len(own)
+        for name, child_node in node.items():
+            child = _attribute(layer, name)
+            if isinstance(child, keras.Layer) and id(child) not in seen:
+                count += load(child, child_node)
+            elif isinstance(child, list | tuple):
+                layers = [(type(each).__name__, each) for each in child if isinstance(each, keras.Layer)]
+                count += load_list(layers, child_node)
+        return count
+
+    def load_list(layers: list[tuple[str, Any]], node: Tree) -> int:
+        # Versions of Keras number the groups of a class differently, but always in order.
+        groups: dict[str, list[Tree]] = {}
+        for name in sorted(node, key=lambda name: (len(name), name)):
+            groups.setdefault(_class_key(re.sub(r"_\d+$", "", name)), []).append(node[name])
+        count = 0
+        for class_name, layer in layers:
+            if layer.weights and id(layer) not in seen and groups.get(_class_key(class_name)):
+                count += load(layer, groups[_class_key(class_name)].pop(0))
+        return count
+
+    _check_count(model, load(model, tree))
+
+
+def _class_key(name: str) -> str:
+    return name.replace("_", "").lower()
+
+
+def _attribute(layer: Any, name: str) -> Any:
+    """Versions of Keras differ in which attributes are private."""
+    found = (getattr(layer, each, None) for each in (name, f"_{name}", name.lstrip("_")))
+    return next((each for each in found if each is not None), None)
+
+
+def load_from_checkpoint(model: Any, members: Members, prefix: str) -> None:
+    """The layout of SavedModels: a graph of objects, whose edges are named after attributes."""
+    reader = tf.train.load_checkpoint(prefix)
+    nodes = private.checkpoint_objects(reader)
+    shapes = reader.get_variable_to_shape_map()
+    loaded: set[int] = set()
+
+    def load(target: Any, node: Any) -> None:
+        children = {child.local_name: nodes[child.node_id] for child in node.children}
+        if isinstance(target, keras.Variable) and node.attributes:
+            key = node.attributes[0].checkpoint_key
+            if tuple(shapes[key]) != tuple(target.shape):
+                raise MismatchError(
+                    f"{target.path} has the shape {target.shape}, but {shapes[key]} is stored"
+                )
+            target.assign(reader.get_tensor(key))
+            loaded.add(id(target))
+        elif (inner := members(target)) is not None:
+            for index, member in enumerate(member for member in inner if member.layer.weights):
+                load(member.layer, children[f"layer_with_weights-{index}"])
+        elif isinstance(target, keras.Layer):
+            for name in children.keys() - {
+                "variables",
+                "trainable_variables",
+                "non_trainable_variables",
+                "layers",
+            }:
+                child = _attribute(target, name)
+                if name in _RENAMED_ATTRIBUTES and not isinstance(child, keras.Variable):
+                    child = _attribute(target, _RENAMED_ATTRIBUTES[name])
+                load(child, children[name])
+        elif isinstance(target, list):
+            for index, item in enumerate(target):
+                if str(index) in children:
+                    load(item, children[str(index)])
+
+    load(model, nodes[0])
+    _check_count(model, len(loaded & {id(weight) for weight in model.weights}))
+
+
+def _check_count(model: Any, loaded_count: int) -> None:
+    if loaded_count != len(model.weights):
+        raise MismatchError(f"the model has {len(model.weights)} weights, but {loaded_count} were found")

@@ -1,0 +1,150 @@
+"""Reads which layer is called on what, from each of the ways in which Keras has written that."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from memplan.load.keras_files.values import Spec, is_spec
+
+MODEL_CLASSES = ("Model", "Functional", "Sequential")
+FUNCTION_CLASSES = ("TFOpLambda", "SlicingOpLambda")
+
+
+@dataclass(frozen=True)
+class Link:
+    """One output of one call of a layer."""
+
+    layer: str
+    call: int = 0
+    output: int = 0
+    recorded_shape: Any = field(default=None, compare=False)  # by Keras 3
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments are JSON, with a link in the place of each tensor."""
+
+    layer: str
+    index: int
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+    @property
+    def links(self) -> list[Link]:
+        return list(links_in([self.args, self.kwargs]))
+
+
+@dataclass(frozen=True)
+class Wiring:
+    layers: dict[str, Spec]  # in the file's order, which its weights follow
+    calls: list[Call]
+    inputs: Any  # nests of links
+    outputs: Any
+    is_sequential: bool = False
+
+
+def links_in(value: Any) -> Iterator[Link]:
+    if isinstance(value, Link):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from links_in(item)
+
+
+def read_wiring(model: Spec) -> Wiring:
+    config = model["config"]
+    if model["class_name"] == "Sequential":
+        return _chain(model)
+    layers = {spec.get("name") or spec["config"]["name"]: spec for spec in config["layers"]}
+    if len(layers) != len(config["layers"]):
+        raise ValueError("two of its layers have the same name")
+    nodes = [
+        (name, index, node)
+        for name, spec in layers.items()
+        for index, node in enumerate(spec.get("inbound_nodes", ()))
+    ]
+    is_keras_3 = any(isinstance(node, dict) and "args" in node for _, _, node in nodes)
+    # A nested model may count its own definition as its first call.
+    if is_keras_3:
+        skipped = {name: 1 for name, spec in layers.items() if spec["class_name"] == "Functional"}
+        calls = [
+            Call(name, i, _new_links(node["args"]), _new_links(node["kwargs"])) for name, i, node in nodes
+        ]
+    else:
+        used = list(
+            links_in(_old_links([[node for _, _, node in nodes], config["output_layers"]], layers, {}))
+        )
+        skipped = {
+            name: min((link.call for link in used if link.layer == name), default=0)
+            for name, spec in layers.items()
+            if spec["class_name"] in MODEL_CLASSES
+        }
+        calls = [_old_call(name, index, node, layers, skipped) for name, index, node in nodes]
+    inputs, outputs = (_old_links(config[key], layers, skipped) for key in ("input_layers", "output_layers"))
+    return Wiring(layers, calls, _unwrap(inputs), _unwrap(outputs))
+
+
+def _chain(model: Spec) -> Wiring:
+    config = model["config"] if isinstance(model["config"], dict) else {"layers": model["config"]}
+    specs = list(config["layers"])
+    if specs[0]["class_name"] != "InputLayer":
+        first = specs[0]["config"] if isinstance(specs[0]["config"], dict) else {}
+        built = config.get("build_input_shape") or (model.get("build_config") or {}).get("input_shape")
+        declared = {"batch_shape": first.get("batch_input_shape") or built, "dtype": first.get("input_dtype")}
+        specs.insert(0, {"class_name": "InputLayer", "config": {"name": "input", **declared}})
+    names = [
+        (spec["config"].get("name") if isinstance(spec["config"], dict) else None) or f"layer_{index}"
+        for index, spec in enumerate(specs)
+    ]
+    if len(set(names)) != len(names):
+        raise ValueError("two of its layers have the same name")
+    calls = [
+        Call(name, 0, [Link(before, recorded_shape=(spec.get("build_config") or {}).get("input_shape"))], {})
+        for before, name, spec in zip(names, names[1:], specs[1:], strict=False)
+    ]
+    return Wiring(dict(zip(names, specs, strict=True)), calls, Link(names[0]), Link(names[-1]), True)
+
+
+def _new_links(value: Any) -> Any:
+    if is_spec(value) and value["class_name"] == "__keras_tensor__":
+        layer, call, output = value["config"]["keras_history"]
+        return Link(layer, call, output, value["config"].get("shape"))
+    if isinstance(value, dict):
+        return {key: _new_links(item) for key, item in value.items()}
+    return [_new_links(item) for item in value] if isinstance(value, list) else value
+
+
+def _old_call(name: str, index: int, node: Any, layers: dict[str, Spec], skipped: dict[str, int]) -> Call:
+    """A node is the first argument, in which each tensor repeats the other arguments."""
+    kwargs: dict[str, Any] = {}
+
+    def first_argument(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: first_argument(item) for key, item in value.items()}
+        if not isinstance(value[0], str):
+            return [first_argument(item) for item in value]
+        kwargs.update(_old_links(value[3], layers, skipped) if len(value) > 3 else {})
+        if value[0] == "_CONSTANT_VALUE":
+            return value[2]
+        return Link(value[0], value[1] - skipped.get(value[0], 0), value[2])
+
+    first = first_argument(node)
+    return Call(
+        name, index, [first if layers[name]["class_name"] in FUNCTION_CLASSES else _unwrap(first)], kwargs
+    )
+
+
+def _old_links(value: Any, layers: dict[str, Spec], skipped: dict[str, int]) -> Any:
+    match value:
+        case [str(layer), int(call), int(output), *rest] if layer in layers:
+            link = Link(layer, max(call - skipped.get(layer, 0), 0), output)
+            return [link, _old_links(rest, layers, skipped)] if rest else link
+        case list():
+            return [_old_links(item, layers, skipped) for item in value]
+        case dict():
+            return {key: _old_links(item, layers, skipped) for key, item in value.items()}
+    return value
+
+
+def _unwrap(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
