@@ -178,11 +178,12 @@ class Predictor:
     def _largest_kernel_bytes(self) -> int:
         """A CPU runs several kernels at once, each with its own outputs and temporaries."""
         graph = self.graph
-        return max(
+        each_bytes = (
             kernel.transient_bytes + sum(graph.sizes_bytes[tensor] for tensor in op.outputs)
             for index, (op, kernel) in enumerate(zip(graph.ops, self.kernels, strict=True))
             if not (graph.is_source(index) or kernel.shares)
         )
+        return max(each_bytes, default=0)
 
     def _event_clones(self, timeline: Timeline, order: Integers) -> Integers:
         """A buffer belongs to the clone that allocated it."""

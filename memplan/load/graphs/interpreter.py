@@ -24,7 +24,7 @@ from memplan.load.graphs.frames import BACK_EDGES, EXITS, MERGES, SWITCHES, Fram
 from memplan.load.iterations import iteration_suffix
 
 _ITERATIONS_MADE = 3
-_MOST_VISITS, _MOST_OPS = 3_000_000, 200_000
+_MOST_TRIPS, _MOST_VISITS, _MOST_OPS = 10_000, 1_000_000, 200_000
 _RELAYS = frozenset({RETURN, "IdentityN", *BACK_EDGES})
 _NAMING_RELAYS = frozenset({"Identity", "RefIdentity", "PlaceholderWithDefault", "Print", *EXITS})
 # What a file's nonsense can make TensorFlow or NumPy raise.
@@ -97,6 +97,7 @@ class Interpreter:
         self._suffix, self._is_counting = "", False
         self._visits = self._ops = 0
         self._branches: dict[Any, int] = {}
+        self._constants: dict[int, Any] = {}
         self._frames: dict[str, Frame] = {}
 
     def run(self, body: Body, feeds: dict[str, Any], wanted: Iterable[str]) -> Scope:
@@ -164,7 +165,9 @@ class Interpreter:
     def _known(self, node: Node, inputs: Sequence[Any]) -> list[Any] | None:
         are_known = [isinstance(value, np.ndarray) for value in inputs]
         if node.op == "Const":
-            return None if (value := arithmetic.constant(node)) is None else [value]
+            if id(node) not in self._constants:  # a loop comes by again and again
+                self._constants[id(node)] = arithmetic.constant(node)
+            return None if (value := self._constants[id(node)]) is None else [value]
         if node.op in ("Shape", "ShapeN", "Size", "Rank", "VariableShape"):
             return _static_shapes(node, inputs)
         is_in_loop = bool(self._suffix) or self._is_counting
@@ -289,7 +292,7 @@ class Interpreter:
         try:
             for trips in itertools.count():
                 goes_on, state = advance(state, False)
-                if not goes_on or self._visits + trips > _MOST_VISITS:
+                if not goes_on or trips == _MOST_TRIPS or self._visits > _MOST_VISITS:
                     break
         finally:
             self._is_counting = False
