@@ -1,4 +1,4 @@
-"""Every use of an interface that TensorFlow does not make public, but for `private_strategies`."""
+"""The uses of TensorFlow's private interfaces, but for those of `tf.distribute` and of Keras."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

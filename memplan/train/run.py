@@ -219,10 +219,7 @@ class Run:
 
 def _check_runnable(settings: Settings, model: Any) -> None:
     if reason := model_facts.why_not_runnable(model):
-        raise InputError(
-            f"{settings.request.source} can be analysed but not trained: {reason.rstrip('.')}. "
-            "To train it, build the model in file.py:function."
-        )
+        raise InputError(f"{settings.request.source} can be analysed but not trained. {reason}")
     size, replicas = model_facts.fixed_batch_size(model), settings.spread.num_replicas
     if size and size * replicas != settings.batch_size:
         raise InputError(

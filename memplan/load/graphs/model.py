@@ -83,14 +83,15 @@ def _derivation(forward: TrainablePart) -> str:
 
 def _why_not_runnable(graph: ForwardGraph, findings: Findings, unrun: Sequence[str]) -> str | None:
     reasons = {
-        "it has ops that this TensorFlow lacks, or that reach outside the graph": unrun,
-        "it has a TensorFlow 1 loop": findings.loops,
-        "its data decides a branch": findings.guessed_branches,
-        "it has an input with no batch axis": [
+        "It has ops that this TensorFlow lacks, or that reach outside the graph": unrun,
+        "It has a TensorFlow 1 loop": findings.loops,
+        "Its data decides a branch": findings.guessed_branches,
+        "It has an input with no batch axis": [
             str(f.ref) for f in graph.feeds if f.shape.rank and f not in graph.inputs
         ],
     }
-    return next((f"{reason} ({some(names)})" for reason, names in reasons.items() if names), None)
+    advice = "Go round that with --inputs or --outputs, or build the model in file.py:function."
+    return next((f"{reason} ({some(names)}). {advice}" for reason, names in reasons.items() if names), None)
 
 
 def _add_weights(layer: GraphLayer, forward: TrainablePart, warnings: list[str]) -> None:
