@@ -11,7 +11,7 @@ from memplan.load.nodes import control_inputs, data_inputs, producer_name
 
 VARIABLE_TYPES = frozenset({"VarHandleOp", "VariableV2", "Variable"})
 SOURCE_TYPES = VARIABLE_TYPES | {"Const", "HostConst", "Placeholder"}
-GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)/|_grad(_\d+)?/")
+GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)/|(^|/)[A-Z]\w*_grad(_\d+)?/")
 WRITE_PREFIXES = (
     *("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply", "Apply", "SparseApply"),
     *(f"Scatter{kind}{how}" for kind in ("", "Nd") for how in ("Add", "Sub", "Update", "Mul", "Div")),

@@ -55,21 +55,18 @@ def with_inner_memory(graph: Graph, graph_def: Any) -> Graph:
     for index in (graph.op_by_name[name] for name in wanted):
         op, made = ops[index], recorder.made.get(ops[index].name)
         values = [scope.value(Ref(op.name, port)) for port in range(len(op.outputs))]
-        counted: set[Any] = set()
-        for tensor, value in zip(op.outputs, values, strict=True):
-            if isinstance(value, Array | Wrapped) and (made is not None or op.type not in FLOW_TYPES):
-                tensors[tensor] = replace(
-                    tensors[tensor], shape=(_held_bytes(value, counted),), element_bytes=1
-                )
+        given = [scope.value(ref) for ref in body[op.name].inputs]
+        is_followed = made is not None or op.type not in FLOW_TYPES
+        for tensor, value, held_bytes in zip(
+            op.outputs, values, _lists_bytes(op, given, values), strict=True
+        ):
+            if isinstance(value, Array | Wrapped) and is_followed:
+                tensors[tensor] = replace(tensors[tensor], shape=(held_bytes,), element_bytes=1)
             elif tensors[tensor].shape is None and _is_sized(value) and value.dtype != tf.variant:
                 tensors[tensor] = replace(tensors[tensor], shape=tuple(value.shape))
-        if (
-            op.type in FLOW_TYPES
-            and made is not None
-            and all(_is_sized(x) for each in made for x in each.outputs)
-        ):
-            given = [scope.value(ref) for ref in body[op.name].inputs]
-            ops[index] = _with_inside(op, made, given, values)
+        is_sized = made is not None and all(_is_sized(x) for each in made for x in each.outputs)
+        if op.type in FLOW_TYPES and is_sized:
+            ops[index] = _with_inside(op, made or [], given, values)
     return replace(graph, ops=tuple(ops), tensors=tuple(tensors))
 
 
@@ -105,18 +102,25 @@ def _size_bytes(tensor: Any) -> int:
     return int((tensor.shape.num_elements() or 0) * tensor.dtype.size) if is_numbers else 0
 
 
-def _held_bytes(held: Array | Wrapped, counted: set[Any]) -> int:
-    """Several lists may hold one tensor, which then counts for the first."""
-    total_bytes = 0
-    for value in map(_owner, held.values if isinstance(held, Wrapped) else held.elements.values()):
-        if isinstance(value, Array | Wrapped):
-            total_bytes += _held_bytes(value, counted)
-        elif isinstance(value, tf.Tensor) and value.op.type not in _NOT_ALLOCATED:
-            whole = _whole(value)
-            if whole.ref() not in counted:
-                counted.add(whole.ref())
-                total_bytes += _size_bytes(whole) * math.prod(repeats_in(whole.op.name))
-    return total_bytes
+def _lists_bytes(op: Op, given: Sequence[Any], results: Sequence[Any]) -> list[int]:
+    """What each result adds. A tensor in several lists counts for the last, which lives longest."""
+    sizes_bytes, counted = [0] * len(results), set[Any]()
+    for port in reversed(range(len(results))):
+        before = _held(given[port]) if "While" in op.type else set()
+        added = _held(results[port]) - before - counted
+        counted |= added
+        tensors = (ref.deref() for ref in added)
+        sizes_bytes[port] = sum(_size_bytes(x) * math.prod(repeats_in(x.op.name)) for x in tensors)
+    return sizes_bytes
+
+
+def _held(value: Any) -> set[Any]:
+    """References to the tensors in a list."""
+    if not isinstance(value, Array | Wrapped):
+        return set()
+    owners = list(map(_owner, value.values if isinstance(value, Wrapped) else value.elements.values()))
+    own = (x for x in owners if isinstance(x, tf.Tensor) and x.op.type not in _NOT_ALLOCATED)
+    return {_whole(tensor).ref() for tensor in own}.union(*map(_held, owners))
 
 
 def _whole(element: Any) -> Any:
