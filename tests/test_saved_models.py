@@ -74,6 +74,49 @@ def test_a_saved_model_trains_from_its_weights_as_the_keras_file_does(saved):
     assert outcomes[1] == pytest.approx(outcomes[0], rel=1e-3)
 
 
+def trained_once(source, x):
+    """The outputs before a step, and the model after it."""
+    loaded = LoadedModel(ModelRequest(str(source), optimizer="sgd", loss="mse"), [CPU])
+    before = np.array(loaded.workload.model(x, training=False))
+    loaded.trace(len(x)).function((x, tf.zeros_like(before)))
+    return before, loaded.workload.model
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_saved_model_keeps_its_weights_and_which_of_them_are_frozen(tmp_path, is_exported):
+    model, x = (
+        keras.Sequential([keras.Input((4,)), layers.Dense(6, trainable=False), layers.Dense(2)]),
+        tf.eye(4),
+    )
+    model.export(str(tmp_path), verbose=False) if is_exported else tf.saved_model.save(model, str(tmp_path))
+    before, trained = trained_once(tmp_path, x)
+    np.testing.assert_allclose(before, model(x), atol=1e-6)
+    assert sorted(tuple(each.shape) for each in trained.trainable_weights) == [(2,), (6, 2)]
+
+
+@pytest.mark.parametrize("as_rate", [lambda given: given, lambda given: 1 - given])
+def test_an_old_saved_model_trains_with_its_dropout_open_and_its_statistics_moving(tmp_path, as_rate):
+    x = tf.random.normal((8, 2, 2, 4)) + 3
+    with old_graph(), tf1.Session() as session:
+        images, given = tf1.placeholder(tf.float32, [None, 2, 2, 4]), tf1.placeholder(tf.float32, ())
+        norm = [weight(name, 4, initializer=tf1.ones_initializer(), trainable=False) for name in "abcd"]
+        y = tf.cond(
+            tf1.placeholder_with_default(False, (), "is_training"),
+            lambda: tf1.nn.fused_batch_norm(images, *norm[:2])[0],
+            lambda: tf1.nn.fused_batch_norm(images, *norm, is_training=False)[0],
+        )
+        kernel = weight("kernel", 4, 3, partitioner=tf1.fixed_size_partitioner(2))
+        y = tf.nn.dropout(tf.reduce_mean(y, [1, 2]), as_rate(given)) @ kernel
+        session.run(tf1.global_variables_initializer())
+        expected = session.run(y, {images: x.numpy(), given: as_rate(0)})
+        tf1.saved_model.simple_save(session, str(tmp_path / "saved"), {"images": images}, {"y": y})
+    before, trained = trained_once(tmp_path / "saved", x)
+    np.testing.assert_allclose(before, expected, atol=1e-5)
+    assert model_facts.why_not_runnable(trained) is None
+    (mean,) = (each for each in trained.weights if each.name == "c")
+    np.testing.assert_allclose(mean, 0.99 + 0.01 * np.mean(x, (0, 1, 2)), atol=1e-5)
+
+
 def freeze(path, batch_size=1, side=16, end=lambda logits: tf.argmax(logits, 1, name="classes")):
     with old_graph() as graph, tf1.Session() as session:
         last = end(network(placeholders(batch_size, side)[0], is_training=False))

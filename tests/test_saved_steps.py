@@ -132,6 +132,16 @@ def test_a_loop_saves_its_tensors_in_every_iteration(tmp_path, functional_flow):
     assert 32 + 160 + 128 + 128 <= each_bytes <= 2 * 32 + 160 + 4 * 128
 
 
+def test_a_moving_average_in_the_training_group_and_a_flag_with_a_default_count(tmp_path, bare):
+    with old_graph():
+        update = minimise(loss_of(*placeholders(), tf1.placeholder_with_default(False, (), "mode")))
+        tf.group(update, tf.train.ExponentialMovingAverage(0.9).apply(tf1.trainable_variables()))
+        save_meta(tmp_path / "model.meta")
+    result, plain = analyze(tmp_path / "model.meta"), analyze(bare)
+    assert result.resident_bytes - plain.resident_bytes == pytest.approx(4 * PARAMETERS, rel=0.01)
+    assert peak_bytes(result) >= peak_bytes(plain) + 4 * PARAMETERS
+
+
 def test_a_loop_that_the_data_ends_is_a_lower_bound(tmp_path):
     with old_graph():
         x, kernel = tf1.placeholder(tf.float32, [None, 8]), weight("kernel", 8, 8)

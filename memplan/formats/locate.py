@@ -32,6 +32,8 @@ def files_read(model: ModelFile) -> list[Path]:
 
 
 def _locate(path: Path) -> ModelFile:
+    if path.name in ("fingerprint.pb", "keras_metadata.pb") and folders.saved_model_in(path.parent):
+        path = path.parent
     if path.is_dir():
         own = folders.saved_model_in(path)
         return _open(own or path) if own or folders.is_unzipped_archive(path) else _search(path, None)

@@ -80,7 +80,7 @@ def _saved_model(request: ModelRequest, shapes: NamedShapes, warnings: list[str]
         warnings += file.notices
         return model, shapes
     opened = OpenedGraph(request)
-    if opened.updates:
+    if opened.updates and not opened.signature_outputs:
         raise InputError(
             f"{opened.saved.path} holds a training step of its own, which memplan analyses but does not run. "
             "Name the model's output with --outputs, and a new step is derived from that."

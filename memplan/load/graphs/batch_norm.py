@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from memplan.load.graphs.body import Body, Node, Ref, origin, readers
+from memplan.load.graphs.frames import SWITCHES
 from memplan.load.graphs.variables import PASSING
 
 MOMENTS = "_Moments"  # takes the input, the two statistics as read, and their variables
@@ -34,6 +35,7 @@ def with_batch_statistics(body: Body, stored: set[str]) -> tuple[Body, set[str]]
             statistics.update(ref.node for ref in moving)
             if len(moving) == 2 and "is_training" in node.attr and not node.attr["is_training"].b:
                 changed[node.name] = replace(node, op=FUSED, inputs=(*node.inputs, *moving))
+                changed |= _always_taking(node, body)
         elif node.op == "Rsqrt" and (total := body[node.inputs[0].node]).op in ("Add", "AddV2"):
             # x * scale + (offset - mean * scale), with rsqrt(variance + epsilon) in the scale
             if (variance := variable(total.inputs[0])) is None:
@@ -58,6 +60,19 @@ def with_batch_statistics(body: Body, stored: set[str]) -> tuple[Body, set[str]]
                 changed[total.name] = replace(total, inputs=(Ref(name, 1), *total.inputs[1:]))
                 statistics.add(mean.node)
     return changed, statistics
+
+
+def _always_taking(norm: Node, body: Body) -> Body:
+    """Fixes the old conditional around a norm to its branch, since the other leaves the statistics alone."""
+    entry = norm.inputs[0]
+    if body[entry.node].op not in SWITCHES:
+        return {}
+    scope = body[entry.node].inputs[1].node.rpartition("/")[0]
+    value = tf.compat.v1.AttrValue(tensor=tf.make_tensor_proto(bool(entry.port)))
+    choice = Node(f"{scope}/fixed_choice", "Const", (), (), {"value": value})
+    switches = (node for node in body.values() if node.op in SWITCHES and node.name.startswith(f"{scope}/"))
+    fixed = {node.name: replace(node, inputs=(node.inputs[0], Ref(choice.name))) for node in switches}
+    return fixed | {choice.name: choice}
 
 
 def moments(inputs: list[Any], is_training: bool) -> list[Any]:

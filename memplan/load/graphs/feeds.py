@@ -20,7 +20,6 @@ _SOURCES = re.compile(
     r"^(Placeholder(V2)?|QueueDequeue.*|IteratorGetNext(Sync)?|(Ordered)?(Map)?Unstage.*|InfeedDequeue.*"
     r"|MultiDeviceIteratorGetNextFromShard|RecordInput|ReaderRead.*)$"
 )
-_TRAINING_FLAG = re.compile(r"train|phase", re.IGNORECASE)
 _TESTING_FLAG = re.compile(r"test|eval|infer|determin", re.IGNORECASE)
 _NEEDS_AXES = re.compile(r"Conv|MatMul|CrossEntropy|Gather|OneHot|Reshape|Pool|Einsum|Transpose|Slice|Concat")
 _RESHAPING = frozenset({"Cast", "Identity", "Reshape", "StopGradient"})
@@ -55,13 +54,15 @@ def is_source(body: Body, node: Node) -> bool:
     if node.op == "OptionalGetValue":
         return body[origin(body, node.inputs[0], _RESHAPING).node].op == "IteratorGetNextAsOptional"
     if node.op == "PlaceholderWithDefault":
-        return node.attr["dtype"].type == tf.bool and bool(_TRAINING_FLAG.search(node.name))
+        return bool(node.attr["dtype"].type == tf.bool and not node.attr["shape"].shape.dim)
     is_handle = node.op == "Placeholder" and node.attr["dtype"].type in (tf.resource, tf.variant)
     return bool(_SOURCES.match(node.op)) and not is_handle
 
 
 def named_tensors(body: Body, text: str, flag: str, aliases: dict[str, Ref]) -> list[Ref]:
     """A name may leave out the calls around its node."""
+    if not text.strip(", "):
+        raise InputError(f"{flag} is empty. Name some tensors, or leave it out.")
     refs = []
     for name in split_node_list(text):
         path, _, port = name.rpartition(":") if re.search(r":[0-9]{1,9}$", name) else (name, "", "0")
@@ -72,6 +73,12 @@ def named_tensors(body: Body, text: str, flag: str, aliases: dict[str, Ref]) -> 
             )
             raise InputError(f"{flag} names '{name}', which is not one node of the graph.{hint}")
         refs.append(aliases.get(name) or Ref(found[0], int(port)))
+        node = body[refs[-1].node]
+        definition = tensorflow_private.op_definition(node.op)
+        if definition and refs[-1].port >= max(len(argument_types(definition.output_arg, node)), 1):
+            raise InputError(
+                f"{flag} names '{name}', but {node.name} has no output {port}. Leave out the number."
+            )
     return refs
 
 

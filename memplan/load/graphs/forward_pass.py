@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from memplan.load.graphs import batch_norm
 from memplan.load.graphs.body import Body, Library, Node, Ref, origin
+from memplan.load.graphs.dropout import keeping_value
 from memplan.load.graphs.emit import as_tensor, emit, exact_name
 from memplan.load.graphs.feeds import Feed, setting
 from memplan.load.graphs.frames import BACK_EDGES, SWITCHES
@@ -44,6 +45,11 @@ class ForwardGraph:
             feed for feed in self.feeds if feed.shape.rank and feed.shape[0] in (None, self.saved_batch_size)
         ]
 
+    @property
+    def settings(self) -> list[Feed]:
+        """The scalar inputs whose value the graph leaves open."""
+        return [feed for feed in self.feeds if feed.shape.rank == 0 and setting(feed, 1, True) is None]
+
     def run(
         self, inputs: Sequence[Any], variables: dict[str, Any], is_training: bool, root: str = ""
     ) -> tuple[Scope, Findings]:
@@ -51,18 +57,18 @@ class ForwardGraph:
         given = {feed.ref: tensor for feed, tensor in zip(self.inputs, inputs, strict=True)}
         feeds: dict[str, Any] = {name: [variable] for name, variable in variables.items()}
         for feed in self.feeds:
-            value = given[feed.ref] if feed.ref in given else _neutral(feed, batch_size, is_training)
+            value = (
+                given[feed.ref] if feed.ref in given else _neutral(self.body, feed, batch_size, is_training)
+            )
             feeds.setdefault(feed.ref.node, {})[feed.ref.port] = value
         interpreter = _ForwardInterpreter(self, batch_size, is_training, root)
         return interpreter.run(self.body, feeds, (ref.node for ref in self.outputs)), interpreter.findings
 
 
-def _neutral(feed: Feed, batch_size: int, is_training: bool) -> Any:
-    """Dropout keeps everything, since the file does not say how much it should."""
+def _neutral(body: Body, feed: Feed, batch_size: int, is_training: bool) -> Any:
     if (value := setting(feed, batch_size, is_training)) is not None:
         return value
-    name = feed.ref.node.lower()
-    is_one = feed.shape.rank == 0 and feed.dtype != tf.string and ("keep" in name or "drop" not in name)
+    is_one = feed.shape.rank == 0 and feed.dtype != tf.string and keeping_value(body, feed.ref) != 0
     return (tf.ones if is_one else tf.zeros)(feed.shape_for(batch_size), feed.dtype)
 
 

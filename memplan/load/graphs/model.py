@@ -1,7 +1,7 @@
 """An inference graph as a Keras model, from which a training step is derived like any other's."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -9,11 +9,12 @@ import tensorflow as tf
 
 from memplan.errors import InputError, some
 from memplan.load.graphs.batch_norm import FUSED, MOMENTS
+from memplan.load.graphs.dropout import keeping_value
 from memplan.load.graphs.forward_pass import ForwardGraph
 from memplan.load.graphs.interpreter import Findings
 from memplan.load.graphs.opened import OpenedGraph
 from memplan.load.graphs.trainable_part import TrainablePart, by_example
-from memplan.load.graphs.variables import StoredValues
+from memplan.load.graphs.variables import STATISTIC
 
 _MOST_WEIGHTS = 1 << 33
 
@@ -52,7 +53,7 @@ def graph_model(opened: OpenedGraph, warnings: list[str]) -> Any:
         if graph.saved_batch_size is not None and not forward.takes_any_batch_size():
             layer.fixed_batch_size = size
         layer.why_not_runnable = _why_not_runnable(graph, findings, unrun)
-        warnings += [_derivation(forward), *findings.warnings()]
+        warnings += [_derivation(forward), *findings.warnings(), *_assumptions(forward)]
         _add_weights(layer, forward, warnings)
     inputs = [
         keras.Input(tuple(feed.shape[1:]), dtype=feed.dtype.name, name=_plain(feed.name))
@@ -81,11 +82,28 @@ def _derivation(forward: TrainablePart) -> str:
     )
 
 
+def _assumptions(forward: TrainablePart) -> Iterator[str]:
+    graph = forward.graph
+    for feed in graph.settings:
+        if keeping_value(graph.body, feed.ref) is None:
+            yield f"The file does not say what the input {feed.name} should be, so it is 1."
+        else:
+            yield f"The file does not say what {feed.name} should be, so its dropout keeps everything."
+    norms = (node for node in graph.body.values() if node.op in (MOMENTS, FUSED))
+    tracked = {ref.node for node in norms for ref in node.inputs}
+    stale = [name for name in forward.specs if STATISTIC.search(name) and name not in tracked]
+    if stale and any(feed.dtype == tf.bool and feed.shape.rank == 0 for feed in graph.feeds):
+        yield f"Training does not update {some(stale)}, which only the file's own update ops did."
+
+
 def _why_not_runnable(graph: ForwardGraph, findings: Findings, unrun: Sequence[str]) -> str | None:
     reasons = {
         "It has ops that this TensorFlow lacks, or that reach outside the graph": unrun,
         "It has a TensorFlow 1 loop": findings.loops,
         "Its data decides a branch": findings.guessed_branches,
+        "Nothing says what to feed a scalar input": [
+            feed.name for feed in graph.settings if keeping_value(graph.body, feed.ref) is None
+        ],
         "It has an input with no batch axis": [
             str(f.ref) for f in graph.feeds if f.shape.rank and f not in graph.inputs
         ],
@@ -100,9 +118,9 @@ def _add_weights(layer: GraphLayer, forward: TrainablePart, warnings: list[str])
         raise InputError(
             f"{opened.saved.path} declares over {_MOST_WEIGHTS:,} weights. Narrow it with --outputs."
         )
-    stored, missing = StoredValues(opened.body, opened.saved.checkpoint_prefix), []
+    missing = []
     for name, spec in specs.items():
-        value = stored.value(name, spec)
+        value = forward.stored.value(name, spec)
         missing += [name] if value is None else []
         is_scale = spec.shape.rank == 1 and re.search("gamma|scale|var", name.rpartition("/")[2])
         initializer = "glorot_uniform" if spec.shape.rank > 1 and spec.dtype.is_floating else "zeros"
@@ -117,4 +135,6 @@ def _add_weights(layer: GraphLayer, forward: TrainablePart, warnings: list[str])
             variable.assign(value)
     if missing:
         which = "its variables" if len(missing) == len(specs) else some(missing)
-        warnings.append(f"No values of {which} lie beside {opened.saved.path.name}, so they start at random.")
+        warnings.append(
+            f"Found no values of {which} beside {opened.saved.path.name}, so they start at random."
+        )

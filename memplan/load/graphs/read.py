@@ -37,8 +37,18 @@ def read_saved_graph(source: str) -> SavedGraph:
     collections, signatures = _collections(meta_graph, ops), _signatures(meta_graph, ops, notices)
     if train := signatures.pop(_TRAIN_SIGNATURE, None):
         collections.setdefault("train_op", [output.name for output in train.outputs.values()])
+    objects = enumerate(meta_graph.object_graph_def.nodes)
     return SavedGraph(
-        file.path, meta_graph.graph_def, collections, signatures, file.checkpoint_prefix, tuple(notices)
+        file.path,
+        meta_graph.graph_def,
+        collections,
+        signatures,
+        file.checkpoint_prefix,
+        tuple(notices),
+        frozenset(
+            number for number, each in objects if each.HasField("variable") and not each.variable.trainable
+        ),
+        is_saved_model=file.format is FileFormat.SAVED_MODEL,
     )
 
 

@@ -15,3 +15,5 @@ class SavedGraph:
     signatures: dict[str, Any] = field(default_factory=dict)  # SignatureDefs, without the init op's
     checkpoint_prefix: str | None = None  # where its variables' values are, if they are at hand
     notices: tuple[str, ...] = ()
+    untrained_objects: frozenset[int] = frozenset()  # of a SavedModel 2: its variables that do not learn
+    is_saved_model: bool = False

@@ -60,6 +60,7 @@ def with_companions(
     ]
     from_inputs = descendants(body, (name for name in step if is_source(body, body[name])))
     beyond = descendants({n: node for n, node in body.items() if n not in step}, foreign)
+    grouped = set(ancestors(body, sorted(descendants(body, updates))))  # as a moving average is, by tf.group
     used = {source for node in body.values() for source in node.sources}
     is_function = any(map(is_handle_argument, body.values()))
     return [
@@ -68,7 +69,10 @@ def with_companions(
             name
             for name, node in body.items()
             if name not in step and name not in beyond
-            if (is_update(node, library) and (name in from_inputs or name in listed or is_function))
+            if (
+                is_update(node, library)
+                and (name in from_inputs or name in listed or name in grouped or is_function)
+            )
             or (is_function and name not in used and _RESULT.fullmatch(name))
         ),
     ]

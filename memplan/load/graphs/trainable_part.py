@@ -17,6 +17,7 @@ from memplan.load.graphs.feeds import Feed, fixed_batch_size
 from memplan.load.graphs.forward_pass import ForwardGraph, data_flow_only
 from memplan.load.graphs.interpreter import Findings, ShapeConflictError
 from memplan.load.graphs.opened import OpenedGraph
+from memplan.load.graphs.stored_values import StoredValues
 from memplan.load.graphs.variables import frozen_specs, is_trainable, variable_specs
 from memplan.ordering import dependencies_first
 
@@ -37,6 +38,19 @@ class TrainablePart:
         body, statistics = with_batch_statistics(needed, set(self.specs))
         listed = () if self.is_frozen else opened.trainable
         self.trainable = {n for n, spec in self.specs.items() if is_trainable(n, spec, listed, statistics)}
+        self.stored = StoredValues(opened.body, opened.saved.checkpoint_prefix)
+        # A model that was frozen whole for serving is trained whole.
+        self.trainable = (
+            self.trainable - self.stored.untrained(opened.saved.untrained_objects) or self.trainable
+        )
+        if (
+            not (self.trainable or opened.saved.signatures or opened.named_outputs)
+            and opened.saved.is_saved_model
+        ):
+            raise InputError(
+                f"{opened.saved.path} has no signature, so no function of it can be called by name. "
+                "Save it again with signatures=, or load it in file.py:function."
+            )
         if not self.trainable:
             raise InputError(
                 f"No weights lie between the inputs and the outputs of {opened.saved.path}, so there is "

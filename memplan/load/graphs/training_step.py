@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from memplan.analyze.graph import Category, Graph, Phase
-from memplan.errors import InputError
+from memplan.errors import InputError, some
 from memplan.load import stand_ins
 from memplan.load.capture import optimised_step
 from memplan.load.graphs.body import Node, Ref
 from memplan.load.graphs.emit import exact_name
-from memplan.load.graphs.feeds import Feed, fixed_batch_size, setting
+from memplan.load.graphs.feeds import Feed, fixed_batch_size, is_source, setting
 from memplan.load.graphs.interpreter import Interpreter, Scope
 from memplan.load.graphs.opened import OpenedGraph
 from memplan.load.graphs.own_names import with_own_names
@@ -73,6 +73,13 @@ class SavedStep:
         elif spread != Spread():
             self._warnings.append("The graph has one replica, so no buffers for an all-reduce are counted.")
         request = opened.request
+        if inner := [
+            str(ref) for ref in opened.named_inputs if not is_source(self._body, self._body[ref.node])
+        ]:
+            self._warnings.append(
+                f"The layers before {some(inner)} still count, since the graph's gradients reach them. "
+                "To leave them out, name the model's output with --outputs too."
+            )
         plain = vars(ModelRequest(request.source))
         if any(value != plain[name] for name, value in vars(request).items() if name not in _OWN_FLAGS):
             self._warnings.append(

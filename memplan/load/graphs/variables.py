@@ -1,18 +1,16 @@
-"""A saved graph's variables: their shapes, which of them learn, and their values."""
+"""A saved graph's variables: their shapes, and which of them learn."""
 
 import re
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from memplan.errors import InputError, summarize
 from memplan.load.graphs.body import Body, Node, Ref, origin, readers
 from memplan.load.provenance import VARIABLE_TYPES
 
 PASSING = frozenset({"Identity", "IdentityN", "ReadVariableOp", "Enter", "RefEnter", "Switch", "RefSwitch"})
-_STATISTIC = re.compile(r"(moving|running)[_/]?(mean|var)|/(mean|variance)/EMA|(^|/)(min|max|global_step)$")
+STATISTIC = re.compile(r"(moving|running)[_/]?(mean|var)|/(mean|variance)/EMA|(^|/)(min|max|global_step)$")
 _WEIGHT_READERS = re.compile(r"Conv|MatMul|BiasAdd|FusedBatchNorm|Einsum|LSTM|GRU")
 _MOST_ELEMENTS_OF_A_SETTING = 4  # such as a mean for each colour
 
@@ -66,41 +64,4 @@ def is_trainable(name: str, spec: Any, listed: Collection[str], statistics: Coll
     """`listed` is the graph's own collection, if it has one."""
     if listed:
         return name in listed and spec.dtype.is_floating
-    return bool(spec.dtype.is_floating and name not in statistics and not _STATISTIC.search(name))
-
-
-class StoredValues:
-    def __init__(self, body: Body, checkpoint_prefix: str | None) -> None:
-        self._body, self._prefix = body, checkpoint_prefix
-        self._keys = _checkpoint_keys(body)
-        self._reader: Any = None
-
-    def value(self, name: str, spec: Any) -> Any | None:
-        """None where the files do not have it."""
-        if self._body[name].op == "Const":
-            return tf.make_ndarray(self._body[name].attr["value"].tensor)
-        if self._prefix is None:
-            return None
-        try:
-            self._reader = self._reader or tf.train.load_checkpoint(self._prefix)
-            key = self._keys.get(name, name)
-            value = np.asarray(self._reader.get_tensor(key)) if self._reader.has_tensor(key) else None
-        except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
-            raise InputError(
-                f"The weights in {self._prefix} are truncated or damaged. Copy them again. {summarize(error)}"
-            ) from error
-        return value if value is not None and value.shape == tuple(spec.shape) else None
-
-
-def _checkpoint_keys(body: Body) -> dict[str, str]:
-    """Read off the saver's ops, which are not run."""
-    keys = {}
-    for node in body.values():
-        if node.op in ("Assign", "AssignVariableOp") and len(node.inputs) == 2:
-            variable, restored = (origin(body, ref, PASSING) for ref in node.inputs)
-            if body[restored.node].op == "RestoreV2":
-                names = body[origin(body, body[restored.node].inputs[1], PASSING).node]
-                listed = names.attr["value"].tensor.string_val if names.op == "Const" else ()
-                if restored.port < len(listed):
-                    keys[variable.node] = listed[restored.port].decode()
-    return keys
+    return bool(spec.dtype.is_floating and name not in statistics and not STATISTIC.search(name))
