@@ -21,10 +21,10 @@ import numpy as np
 from keras import layers
 
 
-def build():
+def build(blocks=5):
     image, words = keras.Input((24, 24, 3), name="image"), keras.Input((6,), dtype="int32", name="words")
     x = image
-    for block in range(5):
+    for block in range(blocks):
         x = layers.DepthwiseConv2D(3, padding="same", depth_multiplier=1 if block else 8, use_bias=False)(x)
         x = layers.Activation("tanh", name=f"out{block}")(layers.BatchNormalization(momentum=0.5)(x))
     meaning = layers.Flatten()(layers.Embedding(20, 4)(words))

@@ -344,10 +344,15 @@ def test_an_op_that_grappler_adds_has_a_size():
     assert graph.warnings == ()
 
 
-def test_a_loop_is_kept_whole_and_reported():
+def test_a_loop_is_kept_whole_and_counted():
     def body(x):
         return layers.SimpleRNN(WIDTH)(layers.Reshape((4, 40))(one_block(x)))
 
-    with pytest.warns(UserWarning) as notices:
-        assert_trains_unchanged(body, budget="min")
-    assert any("kept whole" in str(notice.message) for notice in notices)
+    assert_trains_unchanged(body, budget="min")
+    graph = captured_graph(body=body)
+    loop = next(op for op in graph.ops if op.type.endswith("While"))
+    lists = [graph.tensors[tensor] for tensor in loop.outputs if graph.tensors[tensor].dtype == "variant"]
+    assert (loop.stateful, graph.warnings) == (True, ())
+    # Each of the four iterations saves its state and its input.
+    state_bytes = WIDTH * 4 * next(t.shape[0] for t in graph.tensors if t.resident == "inputs")
+    assert 4 * state_bytes <= sum(each.size_bytes for each in lists) <= 12 * state_bytes

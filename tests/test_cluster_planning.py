@@ -134,15 +134,16 @@ def test_all_reduce_holds_no_second_copy_of_the_gradients(tmp_path):
 
 
 def test_the_fewest_devices_fit_and_the_next_fewer_do_not(model):
-    flags = {"batch_size": 192, "device": "t4", "budget": "24MiB", "workspace_limit": 0}
+    model = ModelRequest(model, optimizer="sgd", model_args=("blocks=3",))
+    flags = {"batch_size": 162, "device": "t4", "budget": "20MiB", "workspace_limit": 0}
     result = suggest_plan(model, min_devices=True, **flags)
     fewest = result.min_devices
     assert 1 < fewest.with_plan < fewest.without_plan
     assert (result.num_clones, result.fits) == (fewest.with_plan, True)
-    assert f"192: {fewest.with_plan} with a plan, {fewest.without_plan} without" in devices_needed(result)
+    assert f"162: {fewest.with_plan} with a plan, {fewest.without_plan} without" in devices_needed(result)
 
     def below(count):
-        return max(fewer for fewer in range(1, count) if 192 % fewer == 0)
+        return max(fewer for fewer in range(1, count) if 162 % fewer == 0)
 
     assert suggest_plan(model, num_clones=below(fewest.with_plan), **flags).fits is False
     assert analyze_model(model, num_clones=fewest.without_plan, **flags).fits is True

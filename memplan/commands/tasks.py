@@ -83,6 +83,8 @@ def serve_task(cluster: Cluster, device: Device, limit_bytes: int | None, progre
 
 @contextlib.contextmanager
 def _joining(cluster: Cluster, progress: Progress) -> Iterator[tuple[Launcher, Watch]]:
+    for task in (cluster.task, *cluster.launched):
+        replace(cluster, task=task).check_port()
     if "tensorflow" in sys.modules:
         from memplan.load.private_strategies import has_started
 
@@ -90,8 +92,6 @@ def _joining(cluster: Cluster, progress: Progress) -> Iterator[tuple[Launcher, W
             raise InputError(
                 "TensorFlow has run in this process, so it cannot join a cluster. Use a new one."
             )
-    for task in (cluster.task, *cluster.launched):
-        replace(cluster, task=task).check_port()
     runtime.note_cluster_joined()
     with Launcher() as launcher, Watch(cluster, launcher, progress.log) as watch:
         yield launcher, watch

@@ -80,7 +80,8 @@ def shapes_by_name(shapes: NamedShapes, names: list[str], declared: list[Any]) -
     remaining = [name for name in names if name not in by_name]
     if len(unnamed) != len(remaining):
         remaining = [name for name in remaining if not declared[names.index(name)].is_fully_defined()]
-        if len(unnamed) > len(remaining):  # a model from a file is built with some of them already
+        # A model from a file is built with some of them already.
+        if len(remaining) < len(unnamed) < len(names) - len(by_name):
             unnamed = [shape for shape in unnamed if tf.TensorShape(shape) not in declared]
     if unnamed and len(unnamed) != len(remaining):
         raise InputError(
