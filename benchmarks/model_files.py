@@ -12,11 +12,12 @@ from benchmarks.common import mib, print_table, shared_folder
 from memplan.sizes import KIB
 
 FOLDER = shared_folder("MODEL_FILES", "model-files")
-OPEN_SIZES = {
-    "word_lm_lstm_train.meta": "80",
-    "ssd_mobilenet_v1_export.meta": "300,300,3",
-    "deeplabv3_mnv2_quant_frozen.pb": "513,513,3",
-    "inception_v3_keras2.json": "299,299,3",
+FLAGS = {
+    "meshnet3d_channels_first.h5": "--batch-size 1",
+    "word_lm_lstm_train.meta": "--input-shape 80",
+    "ssd_mobilenet_v1_export.meta": "--input-shape 300,300,3",
+    "deeplabv3_mnv2_quant_frozen.pb": "--input-shape 513,513,3",
+    "inception_v3_keras2.json": "--input-shape 299,299,3",
 }
 
 
@@ -25,12 +26,12 @@ def run() -> None:
         print(f"\nSkipped the model files: {FOLDER} has no facts.json. MODEL_FILES names the folder.")
         return
     facts = json.loads((FOLDER / "facts.json").read_text())
-    header = ["File", "`--input-shape`", "Outcome", "Parameters", "Stated", "Seconds", "Process MiB"]
+    header = ["File", "Flags", "Outcome", "Parameters", "Stated", "Seconds", "Process MiB"]
     print_table("Model files", header, (_row(name, each["trainable_params"]) for name, each in facts.items()))
 
 
 def _row(name: str, stated: int | None) -> list[str]:
-    flags = ["--input-shape", OPEN_SIZES[name]] if name in OPEN_SIZES else []
+    flags = FLAGS.get(name, "").split()
     command = [sys.executable, "-m", "memplan", "analyze", str(FOLDER / name), "--no-cache", "--json", *flags]
     started = time.perf_counter()
     with tempfile.TemporaryFile() as output:
@@ -44,4 +45,4 @@ def _row(name: str, stated: int | None) -> list[str]:
         outcome = "lower bound" if result["lower_bound"] else "complete"
         parameters = f"{result['trainable_parameters']:,}"
     figures = f"{time.perf_counter() - started:.0f}", mib(usage.ru_maxrss * KIB)
-    return [name, OPEN_SIZES.get(name, ""), outcome, parameters, f"{stated:,}" if stated else "", *figures]
+    return [name, FLAGS.get(name, ""), outcome, parameters, f"{stated:,}" if stated else "", *figures]
