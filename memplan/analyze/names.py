@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from memplan.analyze.graph import Graph, Phase
-from memplan.errors import InputError, did_you_mean
+from memplan.errors import InputError, did_you_mean, some
 from memplan.files import read_text
 
 _COMMENT = re.compile(r"(?:^|\s)#.*")
@@ -214,8 +214,6 @@ def _trigrams(name: str) -> set[str]:
 def _check_unambiguous(name: str, matches: Iterable[str]) -> None:
     paths = sorted(matches)
     if len(paths) > 1:
-        more = f" and {len(paths) - _MATCHES_SHOWN} more" if len(paths) > _MATCHES_SHOWN else ""
         raise InputError(
-            f"'{name}' is ambiguous: it matches {', '.join(paths[:_MATCHES_SHOWN])}{more}. "
-            "Give more of its path."
+            f"'{name}' is ambiguous: it matches {some(paths, _MATCHES_SHOWN)}. Give more of its path."
         )

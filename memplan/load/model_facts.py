@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from memplan.load.private_layers import nested_layers
+
 
 def _first(model: Any, attribute: str) -> Any | None:
-    values = (getattr(layer, attribute, None) for layer in model._flatten_layers())
+    values = (getattr(layer, attribute, None) for layer in nested_layers(model))
     return next((value for value in values if value is not None), None)
 
 

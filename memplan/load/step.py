@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from memplan.errors import InputError, summarize
+from memplan.errors import InputError, some, summarize
 from memplan.load import model_facts
 from memplan.load.capture import CapturedStep, capture_step
 from memplan.load.complete import CompleteWorkload, with_fresh_optimizer
@@ -143,11 +143,10 @@ class LoadedModel:
             )
         for weight in weights:
             weight.trainable = False
-        more = f" and {len(weights) - 3} more" if len(weights) > 3 else ""
-        names = ", ".join(weight.path for weight in weights[:3])
+        names = some([weight.path for weight in weights])
         with self._strategy.scope():
             self.workload = with_fresh_optimizer(
-                self.workload, f"The loss has no gradient for {names}{more}, so training leaves them out."
+                self.workload, f"The loss has no gradient for {names}, so training leaves them out."
             )
 
 

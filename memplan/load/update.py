@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from memplan.errors import InputError
 from memplan.load import private_strategies
+from memplan.load.private_layers import nested_layers
 from memplan.models.scoped import ScopedModel
 
 
@@ -43,11 +44,7 @@ def drop_regularizers(layer: Any) -> None:
 
 
 def synchronise_batch_norm(model: Any, warnings: list[str]) -> None:
-    layers = [
-        layer
-        for layer in model._flatten_layers()  # `layers` leaves out those inside a custom layer
-        if isinstance(layer, keras.layers.BatchNormalization)
-    ]
+    layers = [layer for layer in nested_layers(model) if isinstance(layer, keras.layers.BatchNormalization)]
     for layer in layers:
         layer.synchronized = True
     if isinstance(model, ScopedModel):

@@ -11,10 +11,6 @@ def forget_deferred_variables() -> None:
     global_state.set_global_attribute("uninitialized_variables", [])
 
 
-def nested_layers(model: Any) -> list[Any]:
-    return list(model._flatten_layers())
-
-
 def checkpoint_objects(reader: Any) -> Any:
     serialised = reader.get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH")
     return trackable_object_graph_pb2.TrackableObjectGraph.FromString(serialised).nodes

@@ -16,6 +16,7 @@ from memplan.load.keras_files import private
 from memplan.load.keras_files.builder import Builder
 from memplan.load.keras_files.stored_weights import Members, MismatchError
 from memplan.load.keras_files.values import Spec
+from memplan.load.private_layers import nested_layers
 from memplan.sizes import format_size
 from memplan.workload import ModelRequest
 
@@ -68,7 +69,7 @@ def rebuild(stored: StoredModel, request: ModelRequest, warnings: list[str]) -> 
                 f"build the model in a function and pass that as file.py:function. {_brief(error)}"
             ) from error
         raise
-    for layer in private.nested_layers(model):
+    for layer in nested_layers(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
     warnings.extend([*dict.fromkeys(builder.notes), *_stand_in_warnings(builder)])
