@@ -271,11 +271,18 @@ def local_devices(
 @contextlib.contextmanager
 def _never_collected() -> Iterator[None]:
     """Spares an import the garbage collector, which would walk its objects then and in every later trace."""
+    with without_collection():
+        yield
+        gc.freeze()
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Pauses the garbage collector, for work that makes many objects and keeps them all."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
-        gc.freeze()
     finally:
         if was_enabled:
             gc.enable()

@@ -77,6 +77,7 @@ class ModelRequest:
     split: bool = True  # whether the search may run regions of the step in slices, and rerun loops
     offload: str | int | None = None  # the host's memory that a plan may use for each card
     state_offload: StateOffload | None = None  # the commands work it out from `offload` and the budget
+    shard_optimizer: bool = False  # whether each replica holds and updates only a share of its state
 
     def __post_init__(self) -> None:
         if self.precision not in (None, *PRECISIONS):

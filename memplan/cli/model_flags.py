@@ -83,6 +83,10 @@ class ModelFlags:
         str | None,
         Option(metavar="SIZE", help="Host memory that a plan may use for each card. It implies --no-xla."),
     ] = None
+    shard_optimizer: Annotated[
+        bool,
+        Option("--shard-optimizer", help="Each replica holds and updates a share of the optimizer's state."),
+    ] = False
     largest_shape: Annotated[
         str | None,
         Option(metavar="SHAPES", help="One plan for a script's batches up to this, such as 32,512."),

@@ -35,10 +35,8 @@ def step_arguments(request: ModelRequest, result: Result, device_flags: Flags) -
     for flag, is_on in as_flags("regularization", "freeze_backbone", "xla"):
         if is_on is not None:
             words.append(flag if is_on else flag.replace("--", "--no-"))
-    words += (
-        ["--sync-bn"] * request.sync_bn + ["--trust"] * request.trust + ["--no-split"] * (not request.split)
-    )
-    return words
+    words += [flag for flag, is_on in as_flags("sync_bn", "shard_optimizer", "trust") if is_on]
+    return words + ["--no-split"] * (not request.split)
 
 
 def following(result: Result, arguments: Sequence[str], plan_flags: Flags) -> list[str] | None:

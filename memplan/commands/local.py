@@ -48,6 +48,12 @@ def check_topology(request: ModelRequest, topology: Topology) -> None:
             "Parameter servers apply each worker's gradients as they come. Leave out --accumulate and lower "
             "--batch-size, or leave out the servers."
         )
+    if request.shard_optimizer and topology.is_asynchronous:
+        raise InputError(
+            "Parameter servers share the optimizer's state already. Leave out --shard-optimizer."
+        )
+    if request.shard_optimizer and request.evaluates_only:
+        raise InputError("--optimizer none has no state to share. Leave out --shard-optimizer.")
     if topology.is_asynchronous and request.sync_bn:
         raise InputError(
             "Asynchronous workers share no batch to normalise. Leave out --sync-bn or the servers."

@@ -14,6 +14,7 @@ from memplan.analyze.devices.heap_layout import SMALL_REQUEST_BYTES
 from memplan.analyze.graph.records import Graph
 from memplan.analyze.graph.validator import validate_order
 from memplan.analyze.simulate.overlap import LANES
+from memplan.load.graphdef import collectives
 from memplan.load.graphdef.nodes import END, data_inputs, import_nodes, producer_name
 from memplan.load.graphdef.placement import host_of, place
 from memplan.load.graphdef.traced import from_function
@@ -121,7 +122,9 @@ def pin(step: Step, order: Sequence[int], stretches: Collection[int]) -> Any:
 def unpinned(step: Step) -> Any:
     """Returns a GraphDef that is used like that of `pin`, but whose order is left to TensorFlow."""
     waits = [f"^{op.name}" for i, op in enumerate(step.graph.ops) if not step.graph.is_source(i)]
-    return finish(deepcopy(step.graph_def), waits)
+    graph_def = deepcopy(step.graph_def)
+    collectives.chain(graph_def)
+    return finish(graph_def, waits)
 
 
 def as_traced(step: Step) -> Any:

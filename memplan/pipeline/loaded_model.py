@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from memplan import runtime
 from memplan.analyze.graph.records import Batch, Graph, ModelFacts
 from memplan.analyze.kernels.rescale import rescaled
 from memplan.analyze.plans.replica_parts import why_not_split
@@ -28,6 +29,7 @@ from memplan.load.model.update import NoGradientError
 from memplan.load.model.weightless import ValuesNeeded, Weightless
 from memplan.load.private.devices import move_constants
 from memplan.load.private.strategies import Workers, mirrored_strategy
+from memplan.load.replicas.sharding import sharding_optimizers
 from memplan.load.saved_graphs.file_names import with_file_names
 from memplan.sources.workloads import load_workload
 from memplan.step import Step
@@ -59,7 +61,10 @@ class LoadedModel:
         self._values: Callable[[], Any] = contextlib.nullcontext if needs_values else Weightless()
         self._transforms = requested_transforms(request)
         self._topology = topology or Topology(len(devices))
-        self._strategy = workers or _make_strategy(devices, self._topology)
+        self._strategy = workers or _make_strategy(devices, self._topology, is_gpu)
+        self._sharding: Callable[[], Any] = (
+            sharding_optimizers if request.shard_optimizer else contextlib.nullcontext
+        )
 
         offload = request.state_offload if self._topology == Topology() else None
         state = None if offload is None else OffloadedState(devices[0], offload, "GPU" in devices[0])
@@ -70,7 +75,7 @@ class LoadedModel:
                 keras.utils.clear_session(free_memory=False)
             keras.utils.set_random_seed(seed)
             moving = contextlib.nullcontext() if state is None else state.as_it_is_made()
-            with self._strategy.scope(), surroundings, self._values(), moving:
+            with self._strategy.scope(), surroundings, self._values(), self._sharding(), moving:
                 return load_workload(request, on_one_gpu=is_gpu and self._topology == Topology())
 
         warnings: list[str] = []
@@ -108,6 +113,7 @@ class LoadedModel:
             return self.trace(batch_size, capability)
         return step
 
+    @runtime.without_collection()
     def _capture(self, batch_size: int, capability: float | None) -> Step:
         devices, topology, model = self._devices, self._topology, self.workload.model
         program = Program(
@@ -168,16 +174,19 @@ class LoadedModel:
         for weight in weights:
             weight.trainable = False
         names = some([weight.path for weight in weights])
-        with self._strategy.scope(), self._values():
+        with self._strategy.scope(), self._values(), self._sharding():
             self.workload = with_fresh_optimizer(
                 self.workload, f"The loss has no gradient for {names}, so training leaves them out."
             )
 
 
-def _make_strategy(devices: Sequence[str], topology: Topology) -> Any:
+def _make_strategy(devices: Sequence[str], topology: Topology, is_gpu: bool) -> Any:
     if topology.num_replicas > len(devices):
         no_cluster = tf.distribute.cluster_resolver.SimpleClusterResolver(tf.train.ClusterSpec({}))
-        return Workers(no_cluster, lambda: devices, topology.num_replicas // len(devices))
+        workers = Workers(no_cluster, lambda: devices, topology.num_replicas // len(devices))
+        if is_gpu:
+            workers.use_nccl()
+        return workers
     return mirrored_strategy(devices) if len(devices) > 1 else tf.distribute.get_strategy()
 
 

@@ -23,6 +23,8 @@ from memplan.errors import InputError
 from memplan.files import write_whole
 from memplan.load.model import model_facts
 from memplan.load.model.conventions import conventions
+from memplan.load.private.strategies import first_replica
+from memplan.load.replicas.seeds import give_replicas_own_seeds
 from memplan.lower.runnable import clustering_warnings
 from memplan.pipeline.loaded_model import LoadedModel
 from memplan.pipeline.stages import Pipeline
@@ -73,6 +75,10 @@ class _Run:
         progress.stage("Tracing the training step")
         self._step = step = model.trace(settings.batch_size, placement.target.device.capability)
         self._start = role.start(model, step)
+        if settings.topology.num_replicas > 1:
+            give_replicas_own_seeds(
+                model.workload.model, first_replica(model.workload.model.distribute_strategy)
+            )
         progress.started(self._start.state.step, self._start.fine_tuning)
         progress.stage("Reading the data")
         self._feeds = Feeds(settings, model, role.warnings, stack)

@@ -18,6 +18,7 @@ from memplan.load.capture.program import Program
 from memplan.load.capture.records import with_optimizer_state
 from memplan.load.graphdef.nodes import END, add_constant, add_node, producer_name
 from memplan.load.private.layers import nested_layers
+from memplan.load.replicas.sharding import Sharding
 from memplan.result import TransformReport
 from memplan.step import Step
 from memplan.transforms.base import Transform
@@ -46,7 +47,11 @@ class Accumulation(Transform):
     def _body(self, program: Program, clone_batches: Sequence[Any]) -> Any:
         def clone_step(*batch: Any) -> Any:
             losses, gradients = program.gradients(batch, self._count)
-            return losses if program.unreached else (losses, gradients)
+            if program.unreached:
+                return losses
+            model = program.workload.model
+            sharding = Sharding.of(model.optimizer)  # whose sums are shards too
+            return losses, sharding.scattered(gradients, model.trainable_weights) if sharding else gradients
 
         outputs = program.on_every_clone(clone_step, clone_batches)
         if program.unreached:

@@ -6,9 +6,10 @@ from dataclasses import replace
 from memplan.step import Step
 from memplan.transforms.accumulation import Accumulation
 from memplan.transforms.base import Transform
+from memplan.transforms.sharded_optimizer import ShardedOptimizer
 from memplan.workload import ModelRequest
 
-TRANSFORMS: tuple[type[Transform], ...] = (Accumulation,)
+TRANSFORMS: tuple[type[Transform], ...] = (Accumulation, ShardedOptimizer)
 
 
 def requested_transforms(request: ModelRequest) -> list[Transform]:

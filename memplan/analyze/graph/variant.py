@@ -12,6 +12,7 @@ from memplan.result import TransformReport
 SEGMENTS, SLICES, OFFLOAD = "segments", "slices", "offload"
 SEARCHED_KINDS = (SEGMENTS, SLICES, OFFLOAD)
 OFFLOADED_STATE = "offloaded_state"  # follows from the budget, before the step is traced
+SHARDED_OPTIMIZER = "sharded_optimizer"
 _COUNT, _NAMES = TypeAdapter(PositiveInt), TypeAdapter(list[str])
 
 

@@ -4,18 +4,15 @@ import math
 from collections.abc import Callable
 
 from memplan.analyze.devices.device import Device
-from memplan.analyze.devices.heap_layout import PIN_BYTES
 from memplan.analyze.devices.host_cache import l3_cache_bytes
 from memplan.analyze.graph.records import Graph, Op
 from memplan.analyze.kernels.convolution import Convolution, sized_convolution
 from memplan.analyze.kernels.steps import HALF_TYPES, Mark, Steps
-from memplan.sizes import MIB, round_up
+from memplan.sizes import MIB
 
 _PATCH_WORKING_SET_BYTES = 30 * MIB  # the CPU's conv gradients unfold as many examples as fit this
 _PARALLEL_WORK_PER_THREAD = 64 * 1024
 _MOST_UNFOLDING = 25  # times the operands
-_CHUNK_ALIGNMENT_BYTES = 64
-_MOST_CHUNKS_APART = 7
 
 
 def _unfolded_patches(
@@ -62,16 +59,6 @@ def max_pool_gradient(graph: Graph, op: Op, _: Device) -> Steps:
     """Lists the buffers in which the gradient pools again, to find each maximum's 64-bit index."""
     pooled = op.inputs[1]
     return graph.sizes_bytes[pooled], math.prod(graph.shape(pooled)) * 8, Mark.OUTPUTS
-
-
-def ring_chunks(graph: Graph, op: Op, _: Device) -> Steps:
-    """Lists an all-reduce's buffers: each replica receives all but one of the equal chunks separately."""
-    size_bytes, count = graph.sizes_bytes[op.inputs[0]], graph.batch.topology.num_replicas
-    chunk_bytes = round_up(math.ceil(size_bytes / count), _CHUNK_ALIGNMENT_BYTES)
-    chunks = min(count - 1, math.ceil(size_bytes / max(chunk_bytes, 1)))
-    if chunks > _MOST_CHUNKS_APART:  # they come and go together, and listing each would slow the search
-        return (chunks * round_up(chunk_bytes, PIN_BYTES),)
-    return (chunk_bytes,) * chunks
 
 
 def float32_copies(*positions: int) -> Callable[[Graph, Op, Device], Steps]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from memplan.analyze.devices.device import Device
 from memplan.analyze.graph.records import Graph, Op
-from memplan.analyze.kernels import cpu, cudnn, cudnn_rnn, gpu, products, views
+from memplan.analyze.kernels import collectives, cpu, cudnn, cudnn_rnn, gpu, products, views
 from memplan.analyze.kernels.convolution import CONVOLUTION_TYPES
 from memplan.analyze.kernels.steps import Mark, Steps
 
@@ -137,6 +137,7 @@ _row("Resource(Gather|Scatter|SparseApply|StridedSliceAssign).*", is_sparse_acce
 _row("Einsum", temporaries=lambda graph, op, _: (*products.einsum_temporaries(graph, op), Mark.OUTPUTS))
 _row(REDUCTION_TYPES, temporaries=gpu.transposed_for_reduction)
 _row(_CROSS_ENTROPY, temporaries=lambda graph, op, _: (graph.sizes_bytes[op.outputs[0]], Mark.OUTPUTS))
+_row("CollectiveReduceV2", temporaries=collectives.ring_chunks)
 
 _row("Conv2DBackpropFilter", on="cpu", temporaries=cpu.filter_gradient)
 _row("Conv2DBackpropInput", on="cpu", temporaries=cpu.input_gradient)
@@ -145,7 +146,6 @@ _row(f"{_DEPTHWISE}(BackpropInput|BackpropFilter)?", on="cpu", temporaries=cpu.d
 _row("MaxPoolGrad", on="cpu", temporaries=cpu.max_pool_gradient)
 _row(["MatMul", _BATCH_MATMUL], on="cpu", temporaries=cpu.float32_copies(0, 1, -1))
 _row("FusedBatchNormGradV[23]|ResizeBilinearGrad", on="cpu", temporaries=cpu.float32_copies(-1))
-_row("CollectiveReduceV2", on="cpu", temporaries=cpu.ring_chunks)
 
 _row(CONVOLUTION_TYPES, on="gpu", temporaries=cudnn.convolution)
 _row("_?FusedBatchNorm.*", on="gpu", temporaries=cudnn.batch_norm)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from memplan.errors import InputError
 from memplan.load.private import keras_2
 from memplan.load.private.functions import past_autograph
-from memplan.load.private.trainer import known_weights
+from memplan.load.private.optimizers import known_weights
 
 OUT_OF_REACH = (
     "accumulate needs a step that calls a Keras optimizer itself, and not inside another tf.function, a loop "

@@ -11,6 +11,7 @@ from memplan.errors import InputError
 from memplan.load.capture.lookups import has_known_rows
 from memplan.load.private.functions import past_autograph
 from memplan.load.private.strategies import plain_variable
+from memplan.load.replicas.reduction import replica_number
 
 COUNTER_WRITE = "memplan_micro_batch_done"  # the name of the op that ends a clone's micro-batch
 _OUTGROWN = (
@@ -82,8 +83,7 @@ class Accumulator:
 
     def totals(self) -> list[Any]:
         """Returns the summed gradients of the replica in whose context it is called."""
-        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-        return self._shares[int(tf.get_static_value(replica)) % len(self._shares)].totals()
+        return self._shares[replica_number() % len(self._shares)].totals()
 
     def update(self, apply: Callable[[], Scalars], names: Sequence[str]) -> Scalars:
         """Calls `apply`, which updates the weights and returns scalars with `names`, and clears the sums."""
@@ -127,7 +127,8 @@ class _Share:
             elif has_known_rows(gradient) or variables.has_rows(position):
                 self._held.append(_Rows(variables.micro_batches, self.counter, gradient, weight.shape, make))
             else:
-                self._held.append(self._sum(gradient, weight.shape, make))
+                is_sized = isinstance(gradient, tf.Tensor) and gradient.shape.is_fully_defined()
+                self._held.append(self._sum(gradient, (gradient if is_sized else weight).shape, make))
         self._sums = [each for each in self._held if not isinstance(each, _Rows)]
 
     def _sum(self, gradient: Any, shape: Sequence[int], make: Callable[..., Any]) -> Any:

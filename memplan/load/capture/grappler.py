@@ -8,6 +8,7 @@ from typing import Any
 from memplan import runtime
 from memplan.load.capture.guarded_update import open_guarded_updates
 from memplan.load.capture.positions import compare_positions_directly
+from memplan.load.graphdef import collectives
 from memplan.load.graphdef.calls import CALL_TYPES, mend_inlined
 from memplan.load.graphdef.nodes import add_constant, control_inputs, functions_by_name
 from memplan.load.graphdef.placement import LOOP_TYPES, place
@@ -24,7 +25,7 @@ def run_grappler_once(traced: TracedStep, devices: Sequence[str], capability: fl
     if xla:
         _bypass_all_reduce_wrappers(graph_def)
     open_guarded_updates(graph_def)
-    _unchain_collectives(graph_def)
+    collectives.unchain(graph_def)
     place(graph_def, devices)
     for node in graph_def.node:
         # Lowered control flow has no single order to pin, and every node has its device by now.
@@ -96,15 +97,3 @@ def _bypass_all_reduce_wrappers(graph_def: Any) -> None:
         node.input[:] = [sources.get(name, name) for name in node.input]
         if node.op == "IdentityN" and "_gradient_op_type" in node.attr and not control_inputs(node):
             sources |= {f"{node.name}:{port}".removesuffix(":0"): x for port, x in enumerate(node.input)}
-
-
-def _unchain_collectives(graph_def: Any) -> None:
-    """Removes the control edges with which tracing chains collective ops in program order.
-
-    They make every gradient wait for the last synchronised batch norm, and a plan gives all replicas one
-    order anyway.
-    """
-    collectives = [node for node in graph_def.node if node.op.startswith("Collective")]
-    links = {f"^{node.name}" for node in collectives}
-    for node in collectives:
-        node.input[:] = [name for name in node.input if name not in links]

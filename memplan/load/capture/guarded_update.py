@@ -26,7 +26,7 @@ _ADDITIONS = {
 }
 _HARMLESS_STATEFUL = frozenset(
     {"ReadVariableOp", "ResourceGather", "VariableShape", "AssignVariableOp", *_ADDITIONS}
-    | {"CollectiveReduceV2", "NcclAllReduce"}
+    | {"CollectiveReduceV2", "CollectiveGatherV2", "NcclAllReduce"}
 )
 # These may fail, or never end, on numbers that are not finite.
 _FRAGILE_PREFIXES = (

@@ -1,6 +1,5 @@
 """Writes a workload's training step in Python: the forward pass, loss, gradients and update of each clone."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +16,8 @@ from memplan.load.model.conventions import conventions
 from memplan.load.model.own_step.calls import own_losses
 from memplan.load.model.update import NoGradientError
 from memplan.load.private.name_scopes import one_scope_for_each_call
-from memplan.load.private.strategies import Workers
+from memplan.load.private.strategies import with_all_workers
+from memplan.load.replicas.seeds import use_own_graph_seed
 from memplan.topology import Topology
 
 Scalars = dict[str, Any]
@@ -34,7 +34,7 @@ def _plain_step(program: "Program", clone_batches: Sequence[Any]) -> Any:
         if program.unreached:
             return losses
         if program.topology.is_asynchronous:
-            gradients, logged = program.workload.update.prepare(program.workload.model.optimizer, gradients)
+            gradients, logged = program.workload.update.prepare(workload.model, gradients)
             return losses | logged, gradients
         return losses | program.apply(gradients)
 
@@ -81,7 +81,7 @@ class Program:
     def apply(self, gradients: Sequence[Any]) -> Scalars:
         """Updates the weights in a replica's context, and returns what there is to log."""
         model = self.workload.model
-        gradients, logged = self.workload.update.prepare(model.optimizer, gradients, self.shared)
+        gradients, logged = self.workload.update.prepare(model, gradients, self.shared)
         model.optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
         return logged
 
@@ -92,7 +92,12 @@ class Program:
         batch = self.strategy.experimental_distribute_values_from_function(
             lambda context: clone_batches[context.replica_id_in_sync_group % len(clone_batches)]
         )
-        return self.strategy.experimental_local_results(self.strategy.run(clone_step, args=batch))
+
+        def on_clone(*parts: Any) -> Any:
+            use_own_graph_seed()
+            return clone_step(*parts)
+
+        return self.strategy.experimental_local_results(self.strategy.run(on_clone, args=batch))
 
     def trace(self) -> Any:
         """Returns the concrete function. Raises `NoGradientError` if the loss does not reach every weight."""
@@ -109,7 +114,7 @@ class Program:
             return self.body(self, clone_batches)
 
         specs = [self.workload.batch_spec(self.traced_size)] * len(self.devices)
-        with self.strategy.together() if isinstance(self.strategy, Workers) else contextlib.nullcontext():
+        with with_all_workers(self.strategy):
             function = concrete_function(train_step, specs, self.workload.xla)
         if self.unreached:
             raise NoGradientError(self.unreached)
@@ -120,6 +125,8 @@ def concrete_function(step: Callable[..., Any], specs: Sequence[Any], xla: bool 
     try:
         with keeping_batch_size(), one_scope_for_each_call():
             return tf.function(step, jit_compile=xla or None).get_concrete_function(*specs)
+    except InputError:
+        raise
     except Exception as error:  # the model's own code can raise anything
         raise InputError(
             f"The training step cannot be traced: {summarize(error)} "

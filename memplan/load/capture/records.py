@@ -26,6 +26,7 @@ from memplan.load.capture.compiled_calls import with_compiled_calls
 from memplan.load.capture.inner_memory import with_inner_memory
 from memplan.load.graphdef.attributes import kept_attrs
 from memplan.load.graphdef.calls import CALL_TYPES
+from memplan.load.graphdef.collectives import group_size
 from memplan.load.graphdef.iterations import Iterations, with_iterations
 from memplan.load.graphdef.nodes import (
     called_functions,
@@ -65,6 +66,7 @@ def build_graph(
     traced, nodes = step.graph, graph_def.node
     functions = functions_by_name(graph_def)
     index_of = {node.name: index for index, node in enumerate(nodes)}
+    by_name = {node.name: node for node in nodes}
     phases = provenance.phases(nodes)
     collectives_seen: Counter[str] = Counter()
     ops: list[Op] = []
@@ -77,6 +79,11 @@ def build_graph(
         first_output = len(tensors)
         for port, spec in enumerate(shapes.get(node.name, ())):
             tensors.append(_tensor(index, node, _with_traced_shape(spec, traced, node, port), step.captured))
+        if node.op == "CollectiveGatherV2":
+            source, members = tensors[tensor_of(node.input[0])], group_size(node, by_name)
+            if source.shape and members:  # inference leaves the first axis open
+                shape = (members * source.shape[0], *source.shape[1:])
+                tensors[-1] = dataclasses.replace(tensors[-1], shape=shape)
         collective = None
         if _is_collective(node, functions):
             collective = collectives_seen[node.device]
@@ -93,7 +100,7 @@ def build_graph(
                 clone=devices.index(node.device) if node.device in devices else 0,
                 layer=layer_of(node.name, layer_names),
                 collective=collective,
-                attrs=kept_attrs(node, [nodes[index_of[producer_name(name)]] for name in data_inputs(node)]),
+                attrs=kept_attrs(node, [by_name[producer_name(name)] for name in data_inputs(node)]),
             )
         )
 
@@ -121,6 +128,8 @@ def _must_run_once(op_type: str) -> bool:
 
 def _is_collective(node: Any, functions: dict[str, Any]) -> bool:
     """Tells whether the node, or a function that it calls, waits for its peers on the other clones."""
+    if not functions:
+        return bool(node.op.startswith("Collective"))
     bodies = (functions[each.name].node_def for each in called_functions(node) if each.name in functions)
     inner = (_is_collective(other, functions) for body in bodies for other in body)
     return bool(node.op.startswith("Collective")) or any(inner)

@@ -11,7 +11,7 @@ from memplan.analyze.graph.sums import TERM_POSITIONS
 _KEPT_ATTRS = frozenset(
     {"strides", "dilations", "padding", "data_format", "ksize", "is_training", "equation", "axis"}
     | {"transpose_a", "transpose_b", "adj_x", "adj_y", "explicit_paddings", "keep_dims", "shrink_axis_mask"}
-    | {"rnn_mode", "direction", "time_major", "dropout", TERM_POSITIONS}
+    | {"rnn_mode", "direction", "time_major", "dropout", "communication_hint", TERM_POSITIONS}
 )
 LONGEST_KEPT_CONSTANT = 16  # axes, permutations and slice bounds
 

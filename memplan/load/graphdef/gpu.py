@@ -47,6 +47,8 @@ def move_to_gpus(graph_def: Any, cpus: Sequence[str]) -> list[str]:
         stays = (node.op, dtype) in (("VarHandleOp", tf.int32), ("Placeholder", tf.resource))
         if node.device in cpus and not stays:
             node.device = node.device.replace("CPU:", "GPU:")
+        if node.op.startswith("Collective") and node.attr["communication_hint"].s == b"ring":
+            node.attr["communication_hint"].s = b"nccl"  # as `MirroredStrategy` chooses on cards
     return [cpu.replace("CPU:", "GPU:") for cpu in cpus]
 
 
@@ -118,8 +120,9 @@ def with_host_tensors(graph: Graph, nodes: Sequence[Any]) -> Graph:
         inputs, outputs = operands(node)
         for tensor, output in zip(op.outputs, outputs, strict=False):
             on_host = "CPU" in node.device if tensors[tensor].is_handle else output.on_host
-            tensors[tensor] = replace(tensors[tensor], on_host=on_host)
+            if on_host != tensors[tensor].on_host:
+                tensors[tensor] = replace(tensors[tensor], on_host=on_host)
         reads = enumerate(zip((tensors[tensor] for tensor in op.inputs), inputs, strict=False))
         uploads = (p for p, (t, x) in reads if t.on_host and t.data_bytes and not (x.on_host or t.is_handle))
-        ops.append(replace(op, uploads=tuple(uploads)))
+        ops.append(op if (found := tuple(uploads)) == op.uploads else replace(op, uploads=found))
     return replace(graph, ops=tuple(ops), tensors=tuple(tensors))

@@ -1,6 +1,7 @@
 """Decides where each node runs, and which tensors of a node on a GPU lie in the host's memory."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -28,6 +29,9 @@ class Operand(NamedTuple):
     argument: str  # its name in the op's definition
     dtype: Any
     on_host: bool
+
+
+_OPERANDS: dict[tuple[Any, ...], tuple[list[Operand], list[Operand]]] = {}  # a step has few kinds of node
 
 
 def host_of(device: str) -> str:
@@ -111,6 +115,23 @@ def runs_on_gpu(node: Any) -> bool:
 
 def operands(node: Any) -> tuple[list[Operand], list[Operand]]:
     """Describes the node's inputs and outputs on a machine with a GPU. An unregistered op has none."""
+    values = [node.attr[name] if name in node.attr else None for name in _typing_attributes(node.op)]
+    key = node.op, "CPU" in node.device, *(each and each.SerializeToString() for each in values)
+    if key not in _OPERANDS:
+        _OPERANDS[key] = _operands(node)
+    return _OPERANDS[key]
+
+
+@cache
+def _typing_attributes(op_type: str) -> list[str]:
+    """Names the attributes that choose an op's kernel, and the number and types of its operands."""
+    if (definition := private_graphs.op_definition(op_type)) is None:
+        return []
+    counts = {each.number_attr for each in (*definition.input_arg, *definition.output_arg)}
+    return [each.name for each in definition.attr if "type" in each.type or each.name in counts]
+
+
+def _operands(node: Any) -> tuple[list[Operand], list[Operand]]:
     definition = private_graphs.op_definition(node.op)
     if definition is None:
         return [], []

@@ -1,19 +1,23 @@
 """Wraps the private interfaces of `tf.distribute`."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.distribute import collective_all_reduce_strategy, cross_device_ops
+from tensorflow.python.distribute import collective_all_reduce_strategy, cross_device_ops, distribute_lib
 from tensorflow.python.distribute.mirrored_strategy import MirroredExtended
 from tensorflow.python.eager import context
 from tensorflow.python.ops import resource_variable_ops, script_ops
 
 from memplan.load.private.members import member, overwrite, patched, require
 
-# Each gradient is reduced alone and in place. A pack would hold its gradients twice and delay their updates.
+# memplan makes the buckets, so each tensor is reduced alone and in place.
 _OPTIONS = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=1)
+_NCCL = tf.distribute.experimental.CommunicationOptions(
+    bytes_per_pack=1, implementation=tf.distribute.experimental.CommunicationImplementation.NCCL
+)
 
 
 def _always() -> bool:
@@ -66,14 +70,61 @@ class Workers(tf.distribute.MultiWorkerMirroredStrategy):  # type: ignore[misc]
         extended = _Extended(self, resolver, find_devices)
         tf.distribute.Strategy.__init__(self, extended)
         devices, reduction = extended.worker_devices, member(extended, "_cross_device_ops")
-        if member(extended, "_num_workers") != num_workers:
+        self.has_all_workers = member(extended, "_num_workers") == num_workers
+        if not self.has_all_workers:
             reduction = cross_device_ops.CollectiveAllReduce(devices, len(devices) * num_workers, _OPTIONS)
         self._together = {"_num_workers": num_workers, "_cross_device_ops": reduction}
         alone = tf.distribute.ReductionToOneDevice()
         overwrite(extended, _num_workers=1, _cross_device_ops=alone, _host_cross_device_ops=alone)
 
+    def use_nccl(self) -> None:
+        """TensorFlow's default is a ring over gRPC, on GPUs too."""
+        devices, keys = self.extended.worker_devices, member(self.extended, "_collective_keys")
+        size = len(devices) * self._together["_num_workers"]
+        self._together["_cross_device_ops"] = cross_device_ops.CollectiveAllReduce(devices, size, _NCCL, keys)
+
     def together(self) -> Any:
         return patched(self.extended, **self._together)
+
+
+def with_all_workers(strategy: Any) -> Any:
+    """Returns a context in which any strategy's collectives span all its workers."""
+    return strategy.together() if isinstance(strategy, Workers) else contextlib.nullcontext()
+
+
+def has_all_workers(strategy: Any) -> bool:
+    """Tells whether the strategy's other workers, if it has any, are running."""
+    return not isinstance(strategy, Workers) or bool(strategy.has_all_workers)
+
+
+def first_replica(strategy: Any) -> int:
+    """Returns the number of this worker's first replica."""
+    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        return 0
+    return int(member(strategy.extended, "_id_in_cluster") * len(strategy.extended.worker_devices))
+
+
+def all_gather(strategy: Any, clone: int, tensor: Any) -> Any:
+    """Traces one clone's all-gather of equal shapes. The public one pads, and copies its result twice."""
+    is_cluster = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+    collectives = member(strategy.extended, "_cross_device_ops" if is_cluster else "_collective_ops")
+    options = member(strategy.extended, "_communication_options")
+    return member(member(collectives, "_launchers")[clone], "_all_gather")(tensor, options)
+
+
+@contextlib.contextmanager
+def outside_any_strategy() -> Iterator[None]:
+    """Leaves the scope or the replica that the caller is in, for eager code."""
+    graph = tf.compat.v1.get_default_graph()
+    creators = member(graph, "_variable_creator_stack")
+    member(distribute_lib, "_push_per_thread_mode")(member(distribute_lib, "_get_default_replica_mode")())
+    overwrite(graph, _variable_creator_stack=[])
+    try:
+        with tf.device(None):
+            yield
+    finally:
+        overwrite(graph, _variable_creator_stack=creators)
+        member(distribute_lib, "_pop_per_thread_mode")()
 
 
 def has_started() -> bool:

@@ -39,10 +39,5 @@ def add_losses_in_float32(model: Any) -> None:
     vars(model)["_aggregate_additional_loss"] = lambda loss: aggregate(model, widened(loss))
 
 
-def known_weights(optimizer: Any) -> list[Any]:
-    """Returns the weights that the optimizer was built for, which `apply` updates if it is given none."""
-    return list(member(getattr(optimizer, "inner_optimizer", optimizer), "_trainable_variables"))
-
-
 def widened(tensor: Any) -> Any:
     return tf.cast(tensor, tf.float32) if tensor.dtype in (tf.float16, tf.bfloat16) else tensor

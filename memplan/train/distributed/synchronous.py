@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from memplan.analyze.devices.device import visible_gpu_ids
 from memplan.analyze.devices.target import Target
 from memplan.analyze.graph.records import digest
 from memplan.analyze.graph.variant import Variant
@@ -15,7 +16,10 @@ from memplan.analyze.search.goal import Goal
 from memplan.analyze.simulate.predictor import Peak
 from memplan.cluster.tasks import Cluster
 from memplan.cluster.watch import Watch
+from memplan.load.model.own_step.optimizers import other_optimizers
 from memplan.load.private.strategies import Workers
+from memplan.load.replicas.group import group_of
+from memplan.load.replicas.slots import ShardedSlot
 from memplan.pipeline.loaded_model import LoadedModel
 from memplan.pipeline.stages import Pipeline
 from memplan.progress import Progress
@@ -26,6 +30,7 @@ from memplan.train.data.batches import Data
 from memplan.train.data.order import Share
 from memplan.train.data.preparation import parse_pixel_range
 from memplan.train.distributed.connection import DEVICE_AS_JSON, resolver
+from memplan.train.distributed.remote_shards import RemoteShards
 from memplan.train.distributed.team import Team
 from memplan.train.loop.stepper import Outcome, Stepper
 from memplan.train.measure.peaks import PeakMeter
@@ -53,6 +58,10 @@ class SynchronousWorker(Role):
         share = Share(cluster.workers.index(cluster.task), len(cluster.workers))
         with team.sharing_failure():
             target = self._agreed_target(choice, local().target)
+            if self.settings.device.is_gpu and self._have_own_cards():
+                workers.use_nccl()
+            if self.settings.request.shard_optimizer:  # while all are known to be here
+                team.call(lambda: group_of(workers).ranks)
             result = train(dataclasses.replace(local(), target=target, workers=workers, share=share))
             chiefs = team.from_chief(result.model_dump_json())
         return result if cluster.is_chief else Result.from_chief(chiefs)
@@ -65,6 +74,7 @@ class SynchronousWorker(Role):
             "--num-clones": settings.topology.num_clones,
             "--batch-size": settings.batch_size,
             "--accumulate": settings.request.accumulate,
+            "--shard-optimizer": settings.request.shard_optimizer,
             "--steps": settings.last_step,
             "--seed": settings.seed,
             "--examples-per-epoch": settings.options.examples_per_epoch,
@@ -77,6 +87,16 @@ class SynchronousWorker(Role):
         offer = target.offer(len(self._cluster.neighbours(self._cluster.task)) if shares_memory else 1)
         offers = team.gather(DEVICE_AS_JSON.dump_python(offer, mode="json"))
         return target.within(list(map(DEVICE_AS_JSON.validate_python, offers)), self.warnings)
+
+    def _have_own_cards(self) -> bool:
+        """NCCL refuses two members on one card, which workers may share under a limit."""
+        own = visible_gpu_ids()[: self.settings.topology.num_clones]
+        cards = [uuid for each in self._team.gather(own) for uuid in each]
+        if len(set(cards)) < len(cards):
+            self.warnings.append(
+                "Workers share a card, so they reduce their gradients over gRPC, and not NCCL."
+            )
+        return len(set(cards)) == len(cards)
 
     def check_data(self, data: Data) -> None:
         location, source = self.settings.data, data.source
@@ -97,9 +117,12 @@ class SynchronousWorker(Role):
             "their step": graph.fingerprint,
         }
         team.confirm(facts, _SAME_COMMAND)
+        others = (each for other in other_optimizers(model.workload.model) for each in other.variables)
+        if slots := [each for each in (*variables, *others) if isinstance(each, ShardedSlot)]:
+            RemoteShards(team, slots)
         start = super().start(model, step)
         state, steps = team.from_chief([start.state.model_dump_json(), start.steps])
-        team.copy_from_chief(variables)
+        team.copy_from_chief([each for each in variables if not isinstance(each, ShardedSlot)])
         return Start(State.model_validate_json(state), steps, start.fine_tuning)
 
     def choose(self, choice: PlanChoice, pipeline: Pipeline) -> Chosen:
@@ -139,6 +162,10 @@ class _WorkerStepper(Stepper):
         """Yields batches until any worker runs out, which skipped records can make happen early."""
         while all(self._team.gather((batch := next(batches, None)) is not None)):
             yield batch
+
+    @property
+    def can_save(self) -> bool:
+        return self._team.is_in_step or not self.settings.request.shard_optimizer
 
     def of_each_worker(self, count: int) -> list[int]:
         return self._team.gather(count)

@@ -30,14 +30,15 @@ class Team:
         self._rank = cluster.workers.index(cluster.task)
         self._host = f"{cluster.task.device_prefix}/device:CPU:0"
         self._instance_keys = itertools.count()
-        self._is_in_step = True  # false once a call has failed, or the others know of a failure
+        self.serve: Callable[[Any], Any] | None = None  # what all workers do when the chief asks
+        self.is_in_step = True  # false once a call has failed, or the others know of a failure
 
     def call(self, call: Callable[..., _Value], *arguments: Any) -> _Value:
         """Makes a call that waits for the other workers, and raises if one of them is lost meanwhile."""
-        self._is_in_step = False
+        self.is_in_step = False
         with explaining_loss(self._watch):
             value = self._watch.call(call, *arguments)
-        self._is_in_step = True
+        self.is_in_step = True
         return value
 
     def gather(self, value: Any) -> list[Any]:
@@ -60,9 +61,16 @@ class Team:
     def copy_from_chief(self, variables: Sequence[Any]) -> None:
         self.gather(None)
         for variable in variables:
-            local = np.array(variable.numpy())
-            received = self.call(self._broadcast, local.tobytes(), local.nbytes, 0)
-            variable.assign(np.frombuffer(received, local.dtype).reshape(local.shape))
+            variable.assign(self.array_from(0, np.array(variable.numpy())))
+
+    def array_from(self, sender: int, array: Any) -> Any:
+        """Returns that worker's array. The others give one of the same shape and dtype."""
+        received = self.call(self._broadcast, array.tobytes(), array.nbytes, sender)
+        return np.frombuffer(received, array.dtype).reshape(array.shape)
+
+    def ask(self, request: Any) -> None:
+        """Has the other workers call `serve` at their next exchange. Only the chief asks."""
+        self._messages({"request": request})
 
     @contextlib.contextmanager
     def sharing_failure(self) -> Iterator[None]:
@@ -70,7 +78,7 @@ class Team:
         try:
             yield
         except MemplanError as error:
-            if self._is_in_step:
+            if self.is_in_step:
                 try:
                     self._gather({"error": error.report()})
                 except MemplanError as first:
@@ -82,15 +90,21 @@ class Team:
         """Makes one more exchange that is allowed to fail, so that a worker's exit cuts off no real one."""
         with contextlib.suppress(MemplanError, tf.errors.OpError):
             self._watch.call(self._exchange, b"")
-        self._is_in_step = False
+        self.is_in_step = False
 
     def _gather(self, message: dict[str, Any]) -> list[Any]:
+        while "request" in (messages := self._messages(message))[0]:
+            assert self.serve is not None
+            self.serve(messages[0]["request"])
+        return [each["value"] for each in messages]
+
+    def _messages(self, message: dict[str, Any]) -> list[Any]:
         messages = [json.loads(each) for each in self.call(self._exchange, json.dumps(message).encode())]
         for task, each in zip(self._workers, messages, strict=True):
             if "error" in each:
                 self._part()
                 raise MemplanError.from_report(each["error"], str(task))
-        return [each["value"] for each in messages]
+        return messages
 
     def _exchange(self, data: bytes) -> list[bytes]:
         """Gathers every worker's bytes. Lengths and short messages go in one call, long ones one by one."""

@@ -67,6 +67,11 @@ class Stepper:
     def measurements(self) -> list[Measurement]:
         return [self._measured[device] for device in self._predicted if device in self._measured]
 
+    @property
+    def can_save(self) -> bool:
+        """Whether all variables are within reach, which the shards of a lost worker are not."""
+        return True
+
     def feed(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Returns the batches to call `step` with."""
         return batches

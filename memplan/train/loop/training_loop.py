@@ -140,7 +140,7 @@ class Loop:
             raise
 
     def _save(self) -> None:
-        if not self._trains or self._state.step == self._start_step:
+        if not self._trains or self._state.step == self._start_step or not self._stepper.can_save:
             return
         if self.checkpoints is not None or self._settings.options.export:
             self._stepper.fetch_variables()

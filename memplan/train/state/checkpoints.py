@@ -16,6 +16,7 @@ from memplan.load.model.conventions import by_unique_name, conventions
 from memplan.load.model.optimizers import unwrapped
 from memplan.load.model.own_step.optimizers import other_optimizers
 from memplan.load.out_of_memory import is_out_of_memory
+from memplan.load.replicas.slots import ShardedSlot
 from memplan.recipes.schedule import Schedule
 from memplan.train.data.stored import DataState
 from memplan.train.state.logdir import VARIABLES_PREFIX, checkpoint_folder, checkpoint_folders
@@ -142,7 +143,10 @@ class Checkpoints:
         try:
             with writing(folder):
                 partial.mkdir()
-                tensors = [tf.convert_to_tensor(variable.value) for variable in variables.values()]
+                tensors = [
+                    x.numpy() if isinstance(x, ShardedSlot) else tf.convert_to_tensor(x.value)
+                    for x in variables.values()
+                ]
                 with tf.device("CPU:0"):
                     tf.raw_ops.SaveV2(
                         prefix=str(partial / VARIABLES_PREFIX),
