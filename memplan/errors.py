@@ -56,6 +56,10 @@ class TrainingError(MemplanError):
     exit_status = 5
 
 
+class WeightsNeededError(MemplanError):
+    """A script reads or saves weights that were left out, and has to run again with them."""
+
+
 class ScriptError(TrainingError):
     """A training script ended with a status of its own, which the command passes on."""
 

@@ -51,6 +51,7 @@ class PlanReport(BaseModel):
     workspace_limit_bytes: int | None = None  # the cap on cuDNN's scratch that these figures assume
     fits: bool | None = None
     host_range_bytes: tuple[int, int] | None = None  # of pinned memory for all clones, if it offloads
+    peak_bytes_by_device: dict[str, int] = {}  # predicted, if each device holds a part of the model
     rerun_ops: int = 0
     transforms: list[TransformReport] = []
     peak_op: str = ""
@@ -96,6 +97,7 @@ class MinDevices(BaseModel):
     without_plan: int
     with_reference: int | None = None
     with_plan: int
+    with_sharded_optimizer: int | None = None  # and a plan; None where it is on already, or cannot help
 
 
 class Lever(BaseModel):

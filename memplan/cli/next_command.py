@@ -28,6 +28,7 @@ def step_arguments(request: ModelRequest, result: Result, device_flags: Flags) -
         *(("--model-arg", pair) for pair in request.model_args),
         ("--batch-size", result.batch_size if result.script_arguments is None else None),
         *result.topology.arguments,
+        ("--num-clones", len(result.plans[-1].peak_bytes_by_device) or None),  # the devices of a split model
         *device_flags,
     ]
     # A name that starts with a dash would be read as a flag.
@@ -54,8 +55,11 @@ def following(result: Result, arguments: Sequence[str], plan_flags: Flags) -> li
     if result.command == "suggest" and not extra:
         budget = size_argument(result.plans[-1].required_bytes)
     flags = {flag: value for flag, value in plan_flags if flag in ("--workspace-limit", "--max-overhead")}
-    flags |= {"--budget": budget, **dict(zip(extra[::2], extra[1::2], strict=True))}
-    return ["memplan", "suggest", *_without(arguments, flags), *_words(flags.items()), "-o", "plan.json"]
+    switches = [word for word in extra if word == "--shard-optimizer"]
+    pairs = [word for word in extra if word not in switches]
+    flags |= {"--budget": budget, **dict(zip(pairs[::2], pairs[1::2], strict=True))}
+    words = [*_without(arguments, flags), *_words(flags.items()), *switches]
+    return ["memplan", "suggest", *words, "-o", "plan.json"]
 
 
 def _without(arguments: Sequence[str], flags: Iterable[str]) -> list[str]:

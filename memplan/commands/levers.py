@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from memplan.analyze.graph.records import Category, Graph
 from memplan.analyze.plans.plan import Plan
@@ -38,7 +38,7 @@ class Levers:
         if self._source.is_fixed or self._weights_bytes >= self._budget_bytes:
             return []
         makers = [self._accumulation, self._precision, self._optimizer, self._offload]
-        makers += [self._cards] * may_add_cards
+        makers += [self._cards] * may_add_cards + [partial(self._sharding, may_add_cards)]
         levers = []
         for make in makers:
             with suppress(InputError):  # a lever does not apply where the command would refuse its flag
@@ -53,14 +53,30 @@ class Levers:
         sums_bytes = 0 if self._graph.batch.accumulate > 1 else self._trainable_bytes
         return self._least_split(lever, self._weights_bytes + self._state_bytes + sums_bytes)
 
-    def _cards(self) -> Lever | None:
-        topology = self._source.topology
+    def _sharding(self, may_add_cards: bool) -> Lever | None:
+        """Shards the optimizer over the cards that there are, and if that is not enough, over more."""
+        if self._source.request.shard_optimizer or self._state_bytes < self._trainable_bytes / 2:
+            return None
+        source, lever = self._source.changed(shard_optimizer=True), None
+        if source.topology.num_replicas > 1:
+            lever = self._try("sharded optimizer", source, "--shard-optimizer", None)
+        if may_add_cards and not (lever and lever.fits):
+            with suppress(InputError):
+                if (wider := self._cards(source)) is not None:
+                    flags = [*wider.flags, "--shard-optimizer"]
+                    return wider.model_copy(update={"name": "more cards, sharded optimizer", "flags": flags})
+        return lever
+
+    def _cards(self, source: GraphSource | None = None) -> Lever | None:
+        source = source or self._source
+        topology = source.topology
 
         def lever(factor: int) -> Lever:
             wider = replace(topology, num_clones=topology.num_clones * factor)
-            return self._try("more cards", self._source.over(wider), "--num-clones", wider.num_clones)
+            return self._try("more cards", source.over(wider), "--num-clones", wider.num_clones)
 
-        return self._least_split(lever, self._weights_bytes + self._state_bytes)
+        state_bytes = 0 if source.request.shard_optimizer else self._state_bytes
+        return self._least_split(lever, self._weights_bytes + state_bytes)
 
     def _least_split(self, lever: Callable[[int], Lever], fixed_bytes: int) -> Lever | None:
         """Returns the lever for the fewest parts of a batch that fit, or for the most if none does."""
@@ -125,7 +141,8 @@ class Levers:
         goal: Goal | None = None,
     ) -> Lever:
         plans = source.plans(self._graph.batch.size, [])
-        source.progress.stage(f"Trying {flag} {value}")
+        flags = [flag] if value is None else [flag, str(value)]
+        source.progress.stage(f"Trying {' '.join(flags)}")
         prediction = plans.quickly(goal or self._goal, self._time_limit_seconds).prediction
         if flag in ("--accumulate", "--num-clones") and plans.graph.model.has_batch_norm:
             note = "" if flag == "--num-clones" and source.request.sync_bn else _BATCH_NORM_NOTE
@@ -133,7 +150,7 @@ class Levers:
             note = "; ".join(filter(None, [note, "not compiled with XLA"]))
         return Lever(
             name=name,
-            flags=[flag, str(value)],
+            flags=flags,
             predicted_peak_bytes=prediction.peak.predicted_bytes,
             required_bytes=prediction.required_bytes,
             compute_overhead=prediction.compute_overhead,

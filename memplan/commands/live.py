@@ -27,6 +27,7 @@ _FIELDS_THAT_APPLY = (
     "split",
     "offload",
     "state_offload",
+    "shard_optimizer",
 )
 _FOR_SCRIPTS = ("largest_shape", "buckets")  # the inputs of a live step state its shapes
 
@@ -71,7 +72,7 @@ class LiveSource(GraphSource):
 
     @property
     def topology(self) -> Topology:
-        return Topology(len(self.devices))
+        return self._live_model.topology if self.devices else Topology()
 
     @property
     def is_fixed(self) -> bool:
@@ -114,13 +115,20 @@ class LiveSource(GraphSource):
 
     @cached_property
     def _live_model(self) -> "LiveModel":
-        from memplan.live.model import LiveModel
+        from memplan.live.model import LiveModel, is_model
 
-        assert self.request.live is not None
+        live = self.request.live
+        assert live is not None
+        if self.request.shard_optimizer and not (is_model(live.step) or live.is_as_called):
+            raise InputError(
+                f"Planning {self.request.source} would shard its own optimizer. Pass its model or its "
+                "script, or use memplan.checkpointed with shard_optimizer=True."
+            )
         return LiveModel(
-            self.request.live,
+            live,
             self.request.xla,
             self.device.is_gpu,
             self.request.accumulate,
             self.request.state_offload,
+            self.request.shard_optimizer,
         )

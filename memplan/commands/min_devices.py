@@ -1,5 +1,6 @@
 """Finds the fewest devices that hold a global batch. The answer and the count below it are each traced."""
 
+from contextlib import suppress
 from functools import cache
 
 from memplan.analyze.plans.search_options import SearchOptions
@@ -43,4 +44,20 @@ def fewest_devices(
         with_reference=with_reference and at_once // with_reference,
         with_plan=with_plan and at_once // with_plan,
     )
+    if fewest.with_plan not in (1, 2) and not source.request.shard_optimizer:
+        with suppress(InputError):  # as for an optimizer that has no shards
+            fewest.with_sharded_optimizer = _fewest_sharded(source, batch_size, options, with_plan)
     return fewest, over(with_plan or 1)
+
+
+def _fewest_sharded(
+    source: GraphSource, batch_size: int, options: SearchOptions, known_to_fit: int
+) -> int | None:
+    at_once, sharded = batch_size // source.request.accumulate, source.changed(shard_optimizer=True)
+    if not (sizes := divisors(at_once)[:-1]):
+        return None
+    search = SizeSearch(
+        sharded, options, lambda size: sharded.over(Topology(at_once // size)).plans(batch_size, []), sizes
+    )
+    size = search.with_plan(known_to_fit + 1, known_to_fit)
+    return size and at_once // size

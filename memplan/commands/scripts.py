@@ -14,14 +14,14 @@ from memplan.analyze.plans.choice import PlanChoice
 from memplan.commands import rehearsal
 from memplan.commands.live import refuse_flags
 from memplan.commands.local import DeviceRequest, local_device, warn_of_cudnn
-from memplan.errors import InputError
+from memplan.errors import InputError, WeightsNeededError
 from memplan.progress import Progress
 from memplan.rehearse.cards import DryCards, is_rehearsal
 from memplan.result import Result
 from memplan.scripts.devices import ScriptDevices
 from memplan.scripts.first_step import stop_at_first_step
 from memplan.scripts.flags import shapes_and_buckets
-from memplan.scripts.process import run_script
+from memplan.scripts.process import Preparation, run_script
 from memplan.scripts.training import ScriptRun
 from memplan.sizes import parse_fraction
 from memplan.sources.table import find_source
@@ -52,7 +52,7 @@ def answer_at_first_step(
     has_gpus = device.local_gpus > 0 and not device.is_full
     devices = ScriptDevices(device, topology.num_clones, has_gpus, is_verbose=runtime.is_verbose())
     prepare = partial(stop_at_first_step, partial(command, **again), request, devices)
-    result = _of_script(run_script(request, prepare, os.environ, progress), request)
+    result = _of_script(_without_weights(request, prepare, devices, os.environ, progress), request)
     if result.max_batch is None:
         return result
     warning = f"The plan is for a batch of {result.batch_size}. Give the script that size before you train."
@@ -98,8 +98,28 @@ def train_script(
     with contextlib.ExitStack() as stack:
         cards = DryCards(device.profile, topology.num_clones) if rehearse else None
         environment = os.environ if cards is None else stack.enter_context(cards.environment())
-        result = run_script(request, run, environment, progress)
+        if is_dry:
+            result = _without_weights(request, run, run.devices, environment, progress)
+        else:
+            result = run_script(request, run, environment, progress)
     return _of_script(result.model_copy(update={"device": device.name} if rehearse else {}), request)
+
+
+def _without_weights(
+    request: ModelRequest,
+    prepare: Preparation,
+    devices: ScriptDevices,
+    environment: Mapping[str, str],
+    progress: Progress,
+) -> Result:
+    """Runs a script that is stopped before it trains. `devices` are those that `prepare` has."""
+    devices.needs_weights = False
+    try:
+        return run_script(request, prepare, environment, progress)
+    except WeightsNeededError as error:
+        progress.log(f"memplan: {error}")
+    devices.needs_weights = True
+    return run_script(request, prepare, environment, progress)
 
 
 def _of_script(result: Result, request: ModelRequest) -> Result:

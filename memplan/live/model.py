@@ -1,9 +1,11 @@
 """Captures a live model's or function's step at any batch size, with the ops that `checkpointed` runs."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -12,19 +14,22 @@ from memplan.analyze.graph.records import Batch, ModelFacts
 from memplan.errors import InputError, summarize
 from memplan.live import batches
 from memplan.load.capture.compiled_calls import why_xla_refuses
+from memplan.load.capture.devices import is_split, step_devices
 from memplan.load.capture.function import capture_step
 from memplan.load.model.conventions import Conventions
+from memplan.load.model.weightless import untouched_state
 from memplan.load.private.calls import trained_variables
 from memplan.load.private.functions import is_compiled
 from memplan.load.private.jit_compile import compiles_on_one_gpu
+from memplan.load.private.strategies import outside_any_strategy
 from memplan.step import Step
 from memplan.topology import Topology
 from memplan.train.checkpointed.fit import _check_plannable, _none_for_optional, _on_all_replicas
-from memplan.train.checkpointed.planned_step import clone_devices
 from memplan.train.checkpointed.signatures.tracer import trace_step
 from memplan.transforms.base import listed_in
 from memplan.transforms.offloaded_state import STAYS_ON_THE_CARD, OffloadedState, can_offload_state
 from memplan.transforms.own_accumulation import OwnAccumulation, _trains_batch_norm
+from memplan.transforms.sharded_optimizer import ShardedOptimizer
 from memplan.transforms.table import transformed
 from memplan.workload import LiveStep, StateOffload
 
@@ -52,18 +57,28 @@ class LiveModel:
         is_for_gpu: bool,
         accumulate: int = 1,
         offload: StateOffload | None = None,
+        shard_optimizer: bool = False,
     ) -> None:
         """Traces the step on its own inputs. An exception in the user's code passes as it is."""
         self._live, self._accumulate, self._warnings = live, accumulate, list[str]()
         self._model = model = live.step if is_model(live.step) else None
         self._python_step, self._arguments = (
-            _call_of_function(live) if model is None else _call_of_model(live, in_line=accumulate > 1)
+            _call_of_function(live)
+            if model is None
+            else _call_of_model(live, in_line=accumulate > 1 or shard_optimizer)
         )
+        self._is_for_gpu, self._sharded_copy = is_for_gpu, None
+        if shard_optimizer:
+            self._python_step = ShardedOptimizer().around(self._python_step)
+        if shard_optimizer and isinstance(model, keras.Model):  # whose own optimizer stays as it is
+            with outside_any_strategy(), model.distribute_strategy.scope():
+                self._sharded_copy = type(model.optimizer).from_config(model.optimizer.get_config())
         self._state: OffloadedState | None = None
         batches.check_sizes(self._arguments)
         is_default = xla is None and is_for_gpu and self._would_keras_compile()
         self._use_xla(is_default or (self._asks_for_xla() if xla is None else xla))
-        self.devices = clone_devices(self._own_trace)
+        self.devices = step_devices(self._own_trace)
+        self.topology = Topology(1 if is_split(self._own_trace, self.devices) else len(self.devices))
         if offload and can_offload_state(model):  # the first trace has built the optimizer
             self._state = OffloadedState(self.devices[0], offload, moves=False)
             self._state.settle(model)
@@ -100,7 +115,7 @@ class LiveModel:
         step = capture_step(function, self.devices, names, (), capability, replaces_gpus=True)
         graph = dataclasses.replace(
             step.graph,
-            batch=Batch(run_size, Topology(len(self.devices))),
+            batch=Batch(run_size, step.graph.batch.topology),
             model=ModelFacts(
                 trainable_parameters(self._own_trace), _trains_batch_norm(function.graph.get_operations())
             ),
@@ -113,7 +128,12 @@ class LiveModel:
         self._own_trace = self._traced(self._python_step, self._arguments)
 
     def _traced(self, step: Any, arguments: Any) -> Any:
-        return trace_step(self._state.listed_by(step) if self._state else step, self._xla, *arguments)
+        with contextlib.ExitStack() as stack:
+            if self._is_for_gpu and not tf.config.list_logical_devices("GPU"):  # so it will not train here
+                stack.enter_context(untouched_state())
+            if self._sharded_copy is not None:
+                stack.enter_context(mock.patch.object(self._model, "optimizer", self._sharded_copy))
+            return trace_step(self._state.listed_by(step) if self._state else step, self._xla, *arguments)
 
     def _resized(self, batch_size: int | None) -> tuple[Any, int]:
         """Traces one run of the step, which is a batch or a micro-batch, and returns its size too."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
 from itertools import groupby
@@ -13,7 +13,7 @@ import tensorflow as tf
 from memplan.analyze.devices.heap_layout import SMALL_REQUEST_BYTES
 from memplan.analyze.graph.records import Graph
 from memplan.analyze.graph.validator import validate_order
-from memplan.analyze.simulate.overlap import LANES
+from memplan.analyze.simulate.overlap import LANES, NO_OVERLAP, Overlap
 from memplan.load.graphdef import collectives
 from memplan.load.graphdef.nodes import END, data_inputs, import_nodes, producer_name
 from memplan.load.graphdef.placement import host_of, place
@@ -51,22 +51,24 @@ class ImportedStep:
 
 
 class PinnedStep(ImportedStep):
-    def __init__(self, step: Step, order: Sequence[int], stretches: Collection[int] = ()) -> None:
+    def __init__(self, step: Step, order: Sequence[int], overlap: Overlap = NO_OVERLAP) -> None:
         validate_order(step.graph, order)
         step = replace(step, final_edits=(*step.final_edits, write_in_place))
-        super().__init__(step, pin(step, order, frozenset(stretches)))
+        super().__init__(step, pin(step, order, overlap))
 
 
-def pin(step: Step, order: Sequence[int], stretches: Collection[int]) -> Any:
+def pin(step: Step, order: Sequence[int], overlap: Overlap = NO_OVERLAP) -> Any:
     """Returns a GraphDef in which each entry of `order` is a node that waits for the last on its allocator.
 
-    Each position in `stretches` starts a stretch of ops that waits only for the stretches well before it.
+    A stretch of `overlap` waits only for the stretches well before it. Its all-reduces hold up only their
+    readers and the next collective.
     """
     graph, nodes = step.graph, step.graph_def.node
     pinned = tf.compat.v1.GraphDef(library=step.graph_def.library, versions=step.graph_def.versions)
     latest: dict[str, str] = {}
     previous: dict[str, list[str]] = {}
     ends: list[list[str]] = []  # of the pinned part, and then of each stretch
+    under_way: list[str] = []  # the members of an overlapping all-reduce
     reads = _VariableReads(graph)
     handles = {node.device: node.name for node in nodes if node.op == "VarHandleOp"}
 
@@ -88,7 +90,11 @@ def pin(step: Step, order: Sequence[int], stretches: Collection[int]) -> Any:
                 _keep_from_folding(pinned, node, dtypes, handles[node.device])
         if not is_rerun:
             earlier = (nodes[op] for op in graph.ops[index].after)
-            node.input.extend(f"^{other.name}" for other in earlier if ends or other.device != node.device)
+            node.input.extend(
+                f"^{other.name}"
+                for other in earlier
+                if ends or other.device != node.device or other.op.startswith("Collective")
+            )
         readers = reads.note(index, node.name)
         node.input.extend(f"^{name}" for name in readers if ends)
         latest[original.name] = node.name
@@ -97,26 +103,31 @@ def pin(step: Step, order: Sequence[int], stretches: Collection[int]) -> Any:
     # The members of a collective wait for each other, so they start together.
     for _, runs in groupby(enumerate(order), lambda run: _launch_key(graph.ops[run[1]].collective, run[0])):
         started: dict[str, list[str]] = {}
+        collective = None
         for position, index in runs:
-            if position in stretches:
+            if position in overlap.stretches:
                 ((chain, last),) = previous.items()
                 ends.append(last)
                 behind = ends[max(len(ends) - 2 * LANES + 1, 0) : max(len(ends) - LANES + 1, 1)]
                 previous[chain] = list(dict.fromkeys(name for names in behind for name in names))
             if index >= len(nodes):
-                chain = _allocator(host_copies.device_of(graph.ops[index]))
+                chain = _chain(graph, host_copies.device_of(graph.ops[index]))
                 started[chain] = [f"^{host_copies.add(graph.ops[index], previous[chain])}"]
                 continue
-            node = copy(index)
+            node, collective = copy(index), graph.ops[index].collective
+            node.input.extend(() if collective is None else under_way)
             if not graph.is_source(index):
-                chain = _allocator(host_copies.device_in_order(graph.ops[index], node))
-                _hold_uploads_back(pinned, node, graph, index, previous.get(chain, ()))
+                chain = _chain(graph, host_copies.device_in_order(graph.ops[index], node))
+                _hold_uploads_back(pinned, node, step, index, previous.get(chain, ()))
                 node.input.extend(previous.get(chain, ()))
                 started.setdefault(chain, []).append(f"^{host_copies.end_of(graph.ops[index], node)}")
-        previous |= started
+        if collective in overlap.all_reduces:
+            under_way = [name for names in started.values() for name in names]
+        else:
+            previous |= started
 
     pin_inner_ops(pinned)
-    return finish(pinned, sorted({name for last in (*previous.values(), *ends) for name in last}))
+    return finish(pinned, sorted({name for last in (*previous.values(), *ends, under_way) for name in last}))
 
 
 def unpinned(step: Step) -> Any:
@@ -183,19 +194,20 @@ def _launch_key(collective: int | None, position: int) -> tuple[str, int]:
     return ("run", position) if collective is None else ("collective", collective)
 
 
-def _allocator(device: str) -> str:
-    """Names the device's allocator, which all the logical CPU devices of a task share."""
-    return device.rpartition(":")[0] if "CPU" in device else device
+def _chain(graph: Graph, device: str) -> str:
+    """Names the devices whose ops run in turn: logical CPUs, which share an allocator, or a split model's."""
+    return device.rpartition(":")[0] if "CPU" in device or graph.split_devices else device
 
 
-def _hold_uploads_back(pinned: Any, node: Any, graph: Graph, index: int, waits: Sequence[str]) -> None:
+def _hold_uploads_back(pinned: Any, node: Any, step: Step, index: int, waits: Sequence[str]) -> None:
     """Delays large copies to the GPU, which would otherwise start as soon as their source is ready."""
-    op = graph.ops[index]
+    op = step.graph.ops[index]
     for position in op.uploads:
-        tensor = graph.tensors[op.inputs[position]]
+        tensor = step.graph.tensors[op.inputs[position]]
         if tensor.data_bytes > SMALL_REQUEST_BYTES:
             name, inputs = f"{node.name}/held_{position}", [node.input[position], *waits]
-            relay = pinned.node.add(name=name, op="Identity", input=inputs, device=host_of(node.device))
+            source = host_of(node.device) if tensor.on_host else step.graph_def.node[tensor.producer].device
+            relay = pinned.node.add(name=name, op="Identity", input=inputs, device=source)
             relay.attr["T"].type = tf.as_dtype(tensor.dtype).as_datatype_enum
             node.input[position] = name
 

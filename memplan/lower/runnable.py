@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from memplan.analyze.plans.plan import Plan
+from memplan.analyze.simulate.overlap import Overlap
 from memplan.lower.pin import ImportedStep, PinnedStep, as_traced, unpinned
 from memplan.lower.xla_replicas import ReplicatedStep
 from memplan.lower.xla_step import CompiledStep
@@ -15,14 +16,14 @@ from memplan.rehearse.cards import is_rehearsal
 from memplan.step import Step
 
 
-def runnable(step: Step, plan: Plan, stretches: Collection[int]) -> Callable[..., Any]:
+def runnable(step: Step, plan: Plan, overlap: Overlap) -> Callable[..., Any]:
     order = plan.prediction.order.tolist()
     if step.graph.is_compiled_in_parts:
         return ReplicatedStep(step, order)
     if step.graph.backend.xla:
         return CompiledStep(step, order)
     if plan.is_pinned:
-        return PinnedStep(step, order, stretches)
+        return PinnedStep(step, order, overlap)
     if step.graph.transforms:
         return ImportedStep(step, unpinned(step))
     if is_rehearsal() and step.graph.backend.gpu:

@@ -15,6 +15,7 @@ from memplan.analyze.kernels.rescale import rescaled
 from memplan.analyze.plans.replica_parts import why_not_split
 from memplan.errors import InputError, some
 from memplan.load.capture.compiled_calls import why_xla_refuses
+from memplan.load.capture.devices import named_indices
 from memplan.load.capture.evaluation import check_evaluable, evaluate
 from memplan.load.capture.function import capture_step
 from memplan.load.capture.program import Program, concrete_function
@@ -37,6 +38,11 @@ from memplan.topology import Topology
 from memplan.transforms.offloaded_state import STAYS_ON_THE_CARD, OffloadedState, can_offload_state
 from memplan.transforms.table import requested_transforms, transformed
 from memplan.workload import ModelRequest
+
+_NAMES_OTHER_GPUS = (
+    "The model puts ops on other GPUs with tf.device, but a MODEL runs whole on each device. To plan and "
+    "train it split, give its training script as the MODEL, or use memplan.checkpointed."
+)
 
 
 class LoadedModel:
@@ -136,7 +142,9 @@ class LoadedModel:
             for variable in optimizer.variables
             for component in self._strategy.experimental_local_results(variable.value)
         ]
-        step = capture_step(function, devices, conventions(model).layer_names(), slot_handles, capability)
+        step = capture_step(
+            function, devices, conventions(model).layer_names(), slot_handles, capability, shares_plan=True
+        )
         update = capture_update(model, step, devices[0]) if topology.is_asynchronous else None
         graph = dataclasses.replace(
             step.graph,
@@ -145,6 +153,8 @@ class LoadedModel:
             names=dataclasses.replace(step.graph.names, reference_nodes=conventions(model).reference_nodes),
             server_update=None if update is None else update.graph,
         ).with_warnings(*self.workload.warnings, first=True)
+        if topology == Topology() and any(named_indices(function, "GPU")):
+            graph = graph.with_warnings(_NAMES_OTHER_GPUS)
         graph = rescaled(graph, program.traced_size, program.run_size)
         if (names := model_facts.node_names(model)) is not None:
             graph = with_file_names(graph, names)

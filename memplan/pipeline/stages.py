@@ -14,7 +14,7 @@ from memplan.analyze.plans.compiled_replicas import CompiledReplicaPlans
 from memplan.analyze.plans.plan import Plan, Plans
 from memplan.analyze.plans.replica_parts import SplitStep
 from memplan.analyze.plans.variants import PlansWithVariants
-from memplan.analyze.simulate.overlap import overlapping_stretches
+from memplan.analyze.simulate.overlap import NO_OVERLAP, find_overlap
 from memplan.analyze.simulate.predictor import Predictor
 from memplan.analyze.slices.cuts import Cutter
 from memplan.analyze.slices.regions import find_regions
@@ -52,8 +52,8 @@ class Pipeline:
 
     @cached_property
     def plans(self) -> Plans:
-        """Makes plans, for which the search may choose a variant of a step that has fixed sizes."""
-        if self.step.input_shapes or self.graph.variant:
+        """Makes plans, for which the search may choose a variant of an unsplit step of fixed sizes."""
+        if self.step.input_shapes or self.graph.variant or self.graph.split_devices:
             return self._own_plans()
 
         def plans_of(variant: Variant) -> Plans | None:
@@ -152,8 +152,8 @@ class Pipeline:
         """Returns a function that is called like the traced one, and runs the plan's order."""
         from memplan.lower.runnable import runnable
 
-        stretches: Sequence[int] = ()
+        overlap = NO_OVERLAP
         if may_overlap and plan.is_pinned and not self.graph.backend.xla:
             limit_bytes = self.target.heap_bytes or self.target.capacity_bytes
-            stretches = overlapping_stretches(self.predictor, plan.prediction, limit_bytes)
-        return runnable(self.step, plan, stretches)
+            overlap = find_overlap(self.predictor, plan.prediction, limit_bytes)
+        return runnable(self.step, plan, overlap)

@@ -62,6 +62,7 @@ def devices_needed(result: Result) -> str:
     assert fewest is not None
     counts = {"with a plan": fewest.with_plan, "with the reference list": fewest.with_reference}
     counts["without a plan"] = fewest.without_plan
+    counts["with a plan and --shard-optimizer"] = fewest.with_sharded_optimizer
     listed = (f"{count or 'no number'} {how}" for how, count in counts.items() if count is not None)
     return f"Devices needed for a global batch of {result.batch_size}: {', '.join(listed)}."
 
@@ -80,7 +81,11 @@ def device(result: Result) -> str:
 
 
 def transforms(result: Result) -> list[str]:
-    return [transform.description for plan in result.plans[-1:] for transform in plan.transforms]
+    plan = result.plans[-1]
+    sentences = [transform.description for transform in plan.transforms]
+    if peaks := [f"{format_size(size)} on {name}" for name, size in plan.peak_bytes_by_device.items()]:
+        sentences.append(f"The model is split over its devices, and peaks at {', '.join(peaks)}.")
+    return sentences
 
 
 def subject(result: Result) -> str:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from wrapt import register_post_import_hook
 
 from memplan import versions
-from memplan.errors import InputError, MemplanError
+from memplan.errors import InputError, MemplanError, WeightsNeededError
 from memplan.scripts.backend import leaving_backend_to_script
 from memplan.scripts.devices import ScriptDevices
 from memplan.scripts.flags import shapes_and_buckets, with_flags
@@ -58,7 +58,7 @@ class Catcher:
         self.request, self.name, self.devices, self.command = request, request.source, devices, command
         self.has_trained = False
         self.leaves_xla_to_keras: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        self._thread = _Thread()
+        self._thread, self._patches = _Thread(), contextlib.ExitStack()
 
     def train_model(self, model: Any, fit_arguments: Mapping[str, Any] | None) -> Any:
         """Gets the model ready, and returns a context for its `fit` or, with None, its `train_on_batch`."""
@@ -120,6 +120,13 @@ class Catcher:
         from memplan.scripts.updates import Updates
 
         self.devices.hook_tensorflow()
+        if not self.devices.needs_weights:
+            from memplan.load.model.weightless import Weightless
+
+            needed = WeightsNeededError(
+                f"{self.name} reads or saves its weights, so it runs again with them."
+            )
+            self._patches.enter_context(Weightless(lambda: self.command.stop(needed))())
         updates = Updates(self._cannot_plan)
 
         def is_wanted(function: Any, trace: Any) -> bool:

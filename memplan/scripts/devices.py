@@ -18,6 +18,7 @@ class ScriptDevices:
     limit_bytes: int | None = None
     is_dry: bool = False
     is_verbose: bool = False
+    needs_weights: bool = True  # or else the large ones are left out
     _absent_gpus: contextlib.ExitStack | None = None
     # Surrounds a `tf.function` or a `fit`. On dry cards all else is computed on the host.
     _leave_host: Callable[[], Any] = contextlib.nullcontext

@@ -17,6 +17,7 @@ _AS_FLAGS = {
     r"\blargest_shape=?": "--largest-shape",
     r"\bbuckets=(?=[^\s,.])": "--buckets ",
     r"\bbuckets=|^buckets\b": "--buckets",
+    r"\bshard_optimizer=True": "--shard-optimizer",
     r"(?<!\()\bxla=False": "--no-xla",
     r"(?<!\()\bxla=True": "--xla",
     r"(?<![-/\w])accumulate\b(?!/)": "--accumulate",

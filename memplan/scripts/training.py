@@ -50,8 +50,8 @@ class _Training(Catcher):
 
         if model not in self._steps or model.train_function is None:  # it is new, or compiled anew
             record = self._new_record(model.name)
-            xla, accumulate = self.request.xla, self.request.accumulate
-            PlannedFit(model, record.choice, self.largest_shape, xla, accumulate).install()
+            flags = self.request.xla, self.request.accumulate, self.request.shard_optimizer
+            PlannedFit(model, record.choice, self.largest_shape, *flags).install()
             self._steps[model] = None, record
         fit, record = model.memplan, self._steps[model][1]
         fit.watcher = lambda *step: self._watch(record, fit.step, fit.batch_specs, *step)
@@ -79,14 +79,13 @@ class _Training(Catcher):
 
     def _checkpointed(self, function: Any, choice: PlanChoice) -> Any:
         from memplan.live.model import ASSUMED_MEAN
-        from memplan.train.checkpointed.accumulated_step import AccumulatedStep
-        from memplan.train.checkpointed.step import CheckpointedStep
+        from memplan.train.checkpointed.function import checkpointed_function
 
-        if self.request.accumulate == 1:
-            return CheckpointedStep(function, choice, self.largest_shape, self.request.xla)
-        self._warn(ASSUMED_MEAN)
-        return AccumulatedStep(
-            function, self.request.accumulate, choice, self.largest_shape, self.request.xla
+        request = self.request
+        if request.accumulate > 1:
+            self._warn(ASSUMED_MEAN)
+        return checkpointed_function(
+            function, choice, self.largest_shape, request.xla, request.accumulate, request.shard_optimizer
         )
 
     def _warn(self, warning: str) -> None:

@@ -15,6 +15,8 @@ from memplan.load.capture.gradient_sums import Accumulator
 from memplan.load.capture.lookups import is_looked_up_once
 from memplan.load.private.functions import past_autograph
 from memplan.load.private.layers import is_variable
+from memplan.load.replicas.reduction import replica_number
+from memplan.load.replicas.sharding import Sharding
 from memplan.step import Step
 from memplan.transforms.accumulation import Accumulation, differences
 from memplan.transforms.base import list_in_trace
@@ -69,6 +71,14 @@ class OwnAccumulation(Accumulation):
                 self._shares.append(self._variables.get("share", clone, (), tf.float32))
                 share = self._shares[-1].read_value()
                 gradients.append([_weighted(gradient, share) for gradient in update.gradients])
+        sharding = Sharding.of(first.optimizer)
+        if sharding is not None and not sharding.clips:  # the sums are then shards too
+
+            def scatter() -> Any:
+                return sharding.scattered(gradients[replica_number() % len(gradients)], first.weights)
+
+            scattered = strategy.run(tf.autograph.experimental.do_not_convert(scatter))
+            gradients = list(strategy.experimental_local_results(scattered))
         sums = Accumulator(self._variables, devices, first.optimizer, self._xla and len(devices) == 1)
         sums.add([{} for _ in updates], gradients, first.weights, ())
 

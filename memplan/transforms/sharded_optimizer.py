@@ -54,6 +54,7 @@ class ShardedOptimizer(Transform):
                 return step(*args, **kwargs)
 
         sharded_step.__signature__ = inspect.signature(step)  # type: ignore[attr-defined]
+        sharded_step.__qualname__ = getattr(step, "__qualname__", type(step).__name__)
         return sharded_step
 
     def _note(self, sharding: Sharding) -> None:

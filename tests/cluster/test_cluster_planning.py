@@ -36,7 +36,7 @@ stored.budget_bytes += 1 << 20  # requirements are in whole MiB, so a few bytes 
 restored = stored.restore(pathlib.Path("plan.json"), plans)
 report = dict(suggested=suggested.predicted_peak_bytes, restored=restored.prediction.peak.predicted_bytes)
 for name, plan in dict(full=restored, listed=plans.from_nodes("{NODES}".split(","), "list")).items():
-    nodes = {{node.name: node for node in pin(step, plan.prediction.order.tolist(), ()).node}}
+    nodes = {{node.name: node for node in pin(step, plan.prediction.order.tolist()).node}}
     reruns = [node for node in nodes.values() if re.search(r"/rerun_\\d+$", node.name)]
     sources = [(node, nodes[i.partition(":")[0]]) for node in reruns for i in node.input if i[0] != "^"]
     replica = lambda node: next(iter(re.findall(r"replica_(\\d)/", node.name)), "0")

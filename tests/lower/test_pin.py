@@ -4,6 +4,7 @@ import networkx as nx
 import pytest
 import tensorflow as tf
 
+from memplan.analyze.simulate.overlap import Overlap
 from memplan.load.capture.function import capture_step
 from memplan.load.graphdef.nodes import producer_name
 from memplan.lower.pin import pin
@@ -24,7 +25,7 @@ def step():
 
 
 def waits(step, stretches):
-    pinned = pin(step, range(len(step.graph.ops)), stretches)
+    pinned = pin(step, range(len(step.graph.ops)), Overlap(frozenset(stretches)))
     return nx.DiGraph((producer_name(source), node.name) for node in pinned.node for source in node.input)
 
 

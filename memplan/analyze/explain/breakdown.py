@@ -53,6 +53,10 @@ def describe_plan(
         workspace_limit_bytes=predictor.workspace_limit_bytes,
         fits=None if budget_bytes is None else prediction.required_bytes <= budget_bytes,
         host_range_bytes=host_range_bytes(graph, order),
+        peak_bytes_by_device={
+            device: peak.predicted_bytes
+            for device, peak in zip(graph.split_devices, prediction.peaks, strict=False)
+        },
         rerun_ops=sum(op < own_ops for op in order) - own_ops,
         transforms=list(graph.transforms),
         peak_op=graph.ops[peak_op].name,

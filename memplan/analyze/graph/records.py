@@ -71,7 +71,7 @@ class Op:
     layer: str = ""
     collective: int | None = None  # ops with the same number run together, one on each clone
     attrs: dict[str, Any] = field(default_factory=dict)
-    uploads: tuple[int, ...] = ()  # positions of the inputs that are copied from the host to a GPU
+    uploads: tuple[int, ...] = ()  # positions of the inputs that are copied to its GPU from elsewhere
     repeats: int = 1  # the iterations of a loop that it stands for
     inside: "Graph | None" = None  # the ops that a loop or a conditional runs, where they are known
 
@@ -151,6 +151,9 @@ class Graph:
     tensors: tuple[Tensor, ...]
     fetches: tuple[int, ...] = ()  # tensors that the step returns
     num_clones: int = 1  # how many it holds; one may stand for all
+    split_devices: tuple[
+        str, ...
+    ] = ()  # by clone, if those are no replicas but each hold a part of the model
     batch: Batch = Batch()
     names: NodeNames = NodeNames()
     model: ModelFacts = ModelFacts()
@@ -200,6 +203,13 @@ class Graph:
     @cached_property
     def sizes_bytes(self) -> list[int]:
         return [tensor.size_bytes for tensor in self.tensors]
+
+    @cached_property
+    def resident_bytes_by_clone(self) -> list[int]:
+        sizes_bytes = [0] * self.num_clones
+        for tensor in (tensor for tensor in self.tensors if tensor.resident is not None):
+            sizes_bytes[self.ops[tensor.producer].clone] += tensor.size_bytes
+        return sizes_bytes
 
     @cached_property
     def unsized(self) -> list[int]:

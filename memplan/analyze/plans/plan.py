@@ -15,6 +15,7 @@ from memplan.analyze.search.best_plan import Search
 from memplan.analyze.search.effort import Effort
 from memplan.analyze.search.exact_search import check_solvable, improve_exactly, is_quick_to_solve
 from memplan.analyze.search.goal import Goal
+from memplan.analyze.search.late_updates import with_late_updates
 from memplan.analyze.search.planner import Planner, Trial
 from memplan.analyze.search.rules import RULES
 from memplan.analyze.simulate.executor import orders_with_whole_sums, unpinned_orders
@@ -24,6 +25,7 @@ from memplan.result import CurvePoint
 
 NO_NODES, REFERENCE = "none", "reference"
 _CURVE_POINTS = 32
+_ALL_REDUCES_UNDER_WAY = 2, 1
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,9 @@ class Plans:
         """Returns the full plan of `suggest`, and skips the search if nothing has to be rerun."""
         plain = self.planner.judge(self.planner.keeping_all())
         if goal.budget_bytes is not None and goal.is_met(plain):
-            return self._or_unaided(self._from_point("full plan", plain.point, []), goal)
+            return self._overlapped(
+                self._or_unaided(self._from_point("full plan", plain.point, []), goal), goal
+            )
         return self.suggest(goal, time_limit_seconds, progress).full
 
     def quickly(self, goal: Goal, time_limit_seconds: float | None) -> Plan:
@@ -162,10 +166,21 @@ class Plans:
                 self._from_point(name, self.planner.keeping(ops), ops) for name, ops in self._rules.items()
             ],
             node_list=node_list,
-            full=full,
+            full=self._overlapped(full, goal),
             curve=curve,
             seconds=seconds,
         )
+
+    def _overlapped(self, plan: Plan, goal: Goal) -> Plan:
+        """Holds gradients for longer, as far as the budget allows, so that their all-reduces can overlap."""
+        if not (self.graph.collectives and plan.is_pinned) or self.graph.backend.xla or self.graph.copy_count:
+            return plan
+        most_bytes = max(goal.budget_bytes or 0, plan.prediction.required_bytes)
+        for under_way in _ALL_REDUCES_UNDER_WAY:
+            order = with_late_updates(self.graph, plan.prediction.order.tolist(), under_way)
+            if self.predictor.required_bytes(np.array(order, np.int64), most_bytes) <= most_bytes:
+                return replace(plan, prediction=self.from_order(plan.name, order, []).prediction)
+        return plan
 
     def _or_unaided(self, plan: Plan, goal: Goal) -> Plan:
         """Keeps a plan from needing more than the step without one, which a search alone cannot promise."""
@@ -185,7 +200,9 @@ class Plans:
         if graph.backend.is_cost_graph:
             return []
         orders = [*unpinned_orders(graph), *orders_with_whole_sums(graph)]
-        if graph.num_clones > 1:  # in a plan all follow the first, so that a collective's members meet
+        if (
+            graph.num_clones > 1 and not graph.split_devices
+        ):  # in a plan all follow the first, so that a collective's members meet
             node_of = self.planner.node_of
             schedules = ([node_of[op] for op in order.tolist() if op in node_of] for order in orders)
             orders = [self.planner.expand(np.array(schedule, np.int64)) for schedule in schedules]

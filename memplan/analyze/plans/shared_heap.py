@@ -29,11 +29,15 @@ def rises_above_held(predictor: Predictor, plan: Plan) -> list[Peak]:
     rises_bytes += [highest(each[resident_count:]) for each in predictor.allocator.shared_replays(timeline)]
     below_bytes = max(fullest.low_bytes - held_bytes - least_bytes, 0)
     above_bytes = max(rises_bytes) - rises_bytes[0]
+    all_held_bytes = [held_bytes] * len(prediction.peaks)
+    if predictor.graph.split_devices:
+        slack_bytes = held_bytes - int(timeline.changes_bytes[:resident_count].sum())
+        all_held_bytes = [size + slack_bytes for size in predictor.graph.resident_bytes_by_clone]
     return [
         Peak(
-            peak.predicted_bytes - held_bytes,
-            peak.low_bytes - held_bytes - below_bytes,
-            peak.high_bytes - held_bytes + above_bytes,
+            peak.predicted_bytes - held,
+            peak.low_bytes - held - below_bytes,
+            peak.high_bytes - held + above_bytes,
         )
-        for peak in prediction.peaks
+        for peak, held in zip(prediction.peaks, all_held_bytes, strict=True)
     ]

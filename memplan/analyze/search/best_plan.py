@@ -211,8 +211,12 @@ class Search:
     @property
     def _ceiling_bytes(self) -> int:
         """The highest peak at which a schedule can still meet the goal."""
-        budget_bytes = self._goal.budget_bytes
-        return 1 << 62 if budget_bytes is None else budget_bytes - self._planner.predictor.resident_bytes
+        budget_bytes, predictor = self._goal.budget_bytes, self._planner.predictor
+        if budget_bytes is None:
+            return 1 << 62
+        if predictor.graph.split_devices:
+            return sum(budget_bytes - held for held in predictor.graph.resident_bytes_by_clone)
+        return budget_bytes - predictor.resident_bytes
 
     def _polish(self, seed: int, until_share: float) -> list[Trial]:
         planner, random = self._planner, np.random.default_rng(seed)

@@ -70,8 +70,9 @@ class Buffers:
 
 
 def coarsen(
-    graph: Graph, kernels: Sequence[KernelMemory], buffers: Buffers, costs: Sequence[float], clone: int
+    graph: Graph, kernels: Sequence[KernelMemory], buffers: Buffers, costs: Sequence[float], clone: int | None
 ) -> Problem:
+    """Without a `clone` it takes all ops, and so adds up the memory of all devices."""
     constraints = _node_constraints(graph, kernels, buffers, clone)
     updates = _updates_to_precede(graph, kernels, buffers, constraints)
     independent = _independent_updates(graph, constraints)
@@ -120,13 +121,13 @@ def _is_whole_value(graph: Graph, buffers: Buffers, tensor: int) -> bool:
 
 
 def _node_constraints(
-    graph: Graph, kernels: Sequence[KernelMemory], buffers: Buffers, clone: int
+    graph: Graph, kernels: Sequence[KernelMemory], buffers: Buffers, clone: int | None
 ) -> dict[int, set[int]]:
     """Maps each op that is a node, in graph order, to the nearest nodes that it depends on."""
     constraints: dict[int, set[int]] = {}
     inherited: dict[int, set[int]] = {}
     for index, op in enumerate(graph.ops):
-        if op.clone != clone:
+        if clone not in (None, op.clone):
             continue
         nearest = set[int]().union(*(inherited.get(earlier, ()) for earlier in graph.predecessors[index]))
         moves_memory = (

@@ -32,7 +32,7 @@ class Planner:
         self._buffers = Buffers(graph, predictor.kernels)
         problems = [
             coarsen(graph, predictor.kernels, self._buffers, predictor.costs, clone)
-            for clone in range(graph.num_clones)
+            for clone in ([None] if graph.split_devices else range(graph.num_clones))
         ]
         self.problem = problems[0]
         self.tables = tabulate(self.problem)

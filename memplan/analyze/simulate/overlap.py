@@ -4,6 +4,8 @@ Ops that overlap allocate in an order that nothing predicts, so they may only wh
 after the last time that memory nears its peak, in a heap with ample room.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from memplan.analyze.simulate.predictor import Prediction, Predictor
@@ -11,6 +13,21 @@ from memplan.analyze.simulate.predictor import Prediction, Predictor
 LANES = 4  # stretches under way at once
 _AMPLE_ROOM = 2  # times what the plan requires
 _WORTH_A_THREAD_SECONDS = 5e-4
+
+
+class Overlap(NamedTuple):
+    stretches: frozenset[int] = frozenset()
+    all_reduces: frozenset[int] = frozenset()
+
+
+NO_OVERLAP = Overlap()
+
+
+def find_overlap(predictor: Predictor, prediction: Prediction, limit_bytes: int) -> Overlap:
+    return Overlap(
+        frozenset(overlapping_stretches(predictor, prediction, limit_bytes)),
+        frozenset(overlapping_all_reduces(predictor, prediction, limit_bytes)),
+    )
 
 
 def overlapping_stretches(predictor: Predictor, prediction: Prediction, limit_bytes: int) -> list[int]:
@@ -35,3 +52,32 @@ def overlapping_stretches(predictor: Predictor, prediction: Prediction, limit_by
     worst_bytes = live_bytes + allocated_bytes[window_ends] - allocated_bytes[first_events]
     crowded = np.flatnonzero(worst_bytes > prediction.tensor_peak_bytes - predictor.external_bytes)
     return [int(start) for start in starts[crowded.max(initial=-1) + 1 :]]
+
+
+def overlapping_all_reduces(predictor: Predictor, prediction: Prediction, limit_bytes: int) -> set[int]:
+    """Returns the numbers of the all-reduces that only their readers and the next collective wait for.
+
+    NCCL reduces in place and allocates nothing. A ring's chunks come and go at any time until the sum is
+    read, so they need ample room, and must stay below the peak.
+    """
+    graph, order = predictor.graph, prediction.order
+    if not graph.collectives:
+        return set()
+    first_run = {op: run for run, op in reversed(list(enumerate(order.tolist())))}
+    in_place = set(prediction.timeline.takeovers[:, 1].tolist())
+    in_use_bytes = np.max([predictor.in_use_bytes(order, clone) for clone in range(graph.num_clones)], axis=0)
+    has_room, peak_bytes, found = (
+        limit_bytes >= _AMPLE_ROOM * prediction.required_bytes,
+        in_use_bytes.max(),
+        set(),
+    )
+    for number, members in graph.collectives.items():
+        sums = [graph.ops[op].outputs[0] for op in members if graph.ops[op].type == "CollectiveReduceV2"]
+        readers = [first_run[op] for tensor in sums for op in graph.consumers[tensor]]
+        if not (readers and in_place.issuperset(sums)):
+            continue
+        start, chunks_bytes = first_run[members[0]], predictor.kernels[members[0]].transient_bytes
+        most_bytes = in_use_bytes[start + len(members) : min(readers)].max(initial=0) + chunks_bytes
+        if not chunks_bytes or (has_room and most_bytes <= peak_bytes):
+            found.add(number)
+    return found

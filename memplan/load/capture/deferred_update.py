@@ -13,6 +13,7 @@ from memplan.errors import InputError
 from memplan.load.private import keras_2
 from memplan.load.private.functions import past_autograph
 from memplan.load.private.optimizers import known_weights
+from memplan.load.replicas.reduction import replica_number
 
 OUT_OF_REACH = (
     "accumulate needs a step that calls a Keras optimizer itself, and not inside another tf.function, a loop "
@@ -44,7 +45,6 @@ def deferring_updates() -> Iterator[list[DeferredUpdate]]:
             raise past_autograph(InputError(OUT_OF_REACH))
         reached = [(gradient, weight) for gradient, weight in pairs if gradient is not None]
         weights = [weight for _, weight in reached]
-        replica = tf.distribute.get_replica_context()
         updates.append(
             DeferredUpdate(
                 optimizer,
@@ -52,7 +52,7 @@ def deferring_updates() -> Iterator[list[DeferredUpdate]]:
                 weights,
                 lambda totals: apply(list(zip(totals, weights, strict=True))),
                 tf.distribute.get_strategy(),
-                int(tf.get_static_value(replica.replica_id_in_sync_group)),
+                replica_number(),
                 len(graph.get_operations()),
             )
         )

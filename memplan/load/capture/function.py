@@ -14,10 +14,11 @@ from memplan.analyze.devices.heap_layout import SMALL_REQUEST_BYTES
 from memplan.analyze.graph.records import Graph, SmallerGraph
 from memplan.errors import InputError
 from memplan.load.capture import open_sizes
+from memplan.load.capture.devices import is_split
 from memplan.load.capture.grappler import run_grappler_once
 from memplan.load.capture.partial_sums import with_partial_sums
 from memplan.load.capture.records import build_graph
-from memplan.load.graphdef import gpu, stand_ins
+from memplan.load.graphdef import collectives, gpu, stand_ins
 from memplan.load.graphdef.nodes import add_node, data_inputs, producer_name
 from memplan.load.graphdef.placement import lower_where_clones_meet, lower_where_the_host_is_needed
 from memplan.load.graphdef.provenance import Provenance
@@ -36,17 +37,20 @@ def capture_step(
     replaces_gpus: bool = False,
     input_shapes: Shapes = (),
     seen_shapes: Shapes = (),
+    shares_plan: bool = False,
 ) -> Step:
     """Captures a concrete function, given the full device name of each clone.
 
     The optimizer variables in `slot_handles` are updated in place. With `replaces_gpus`, the imagined GPUs
     stand in for real ones too. If inputs were traced with open sizes, the step's `Graph` is for their
     `input_shapes`, and its GraphDef runs any. `seen_shapes` are smaller ones that the step is known to take,
-    and make its plan cover all below the largest.
+    and make its plan cover all below the largest. With `shares_plan`, all workers will run one order.
     """
     slot_ids = {id(handle) for handle in slot_handles}
     slots = {inner.op.name for outer, inner in function.graph.captures if id(outer) in slot_ids}
     traced, xla = from_function(function), private_xla.is_compiled(function)
+    is_apart = not shares_plan and collectives.replica_count(traced.graph_def) > len(devices)
+    traced = dataclasses.replace(traced, is_split=is_split(function, devices), is_planned_apart=is_apart)
     graph_def, graph = optimized_step(
         traced, devices, imagined_capability, layer_names, slots, xla, replaces_gpus, input_shapes
     )
@@ -80,6 +84,7 @@ def _smaller_graph(step: Step, devices: Sequence[str], seen: Shapes, is_batch: b
 def resized(step: Step, devices: Sequence[str], input_shapes: Shapes) -> Graph:
     """Returns the same ops as an open step's `Graph` has, with the tensors for other input shapes."""
     traced, graph_def = from_function(step.function), deepcopy(step.graph_def)
+    traced = dataclasses.replace(traced, is_split=bool(step.graph.split_devices))
     shapes, values = open_sizes.infer_for_inputs(graph_def, traced.graph, input_shapes)
     graph = build_graph(traced, graph_def, Provenance(traced.graph), shapes, devices, ())
     graph = open_sizes.with_computed_constants(graph, values)
@@ -127,7 +132,7 @@ def optimized_step(
     if has_host_tensors and gpu.lists_kernels():
         lower_where_the_host_is_needed(ordered)
         gpu.leave_text_uncounted(ordered, shapes)
-        ordered = gpu.with_uploads(ordered, shapes)
+        ordered = gpu.with_uploads(ordered, shapes, traced.is_split)
     stand_ins.reveal(ordered)
     graph = build_graph(traced, ordered, provenance, shapes, devices, layer_names)
     if input_shapes:

@@ -25,7 +25,8 @@ def run_grappler_once(traced: TracedStep, devices: Sequence[str], capability: fl
     if xla:
         _bypass_all_reduce_wrappers(graph_def)
     open_guarded_updates(graph_def)
-    collectives.unchain(graph_def)
+    if not traced.is_planned_apart:
+        collectives.unchain(graph_def)
     place(graph_def, devices)
     for node in graph_def.node:
         # Lowered control flow has no single order to pin, and every node has its device by now.

@@ -26,7 +26,7 @@ from memplan.load.capture.compiled_calls import with_compiled_calls
 from memplan.load.capture.inner_memory import with_inner_memory
 from memplan.load.graphdef.attributes import kept_attrs
 from memplan.load.graphdef.calls import CALL_TYPES
-from memplan.load.graphdef.collectives import group_size
+from memplan.load.graphdef.collectives import group_size, replica_count
 from memplan.load.graphdef.iterations import Iterations, with_iterations
 from memplan.load.graphdef.nodes import (
     called_functions,
@@ -105,12 +105,14 @@ def build_graph(
         )
 
     collection = tuple(entry.name for entry in traced.get_collection("checkpoints"))
+    workers = max(replica_count(graph_def) // len(devices), 1)
     graph = Graph(
         ops=tuple(ops),
         tensors=tuple(tensors),
         fetches=tuple(map(tensor_of, step.fetches)),
         num_clones=len(devices),
-        batch=Batch(topology=Topology(len(devices))),
+        split_devices=tuple(device.rpartition("device:")[2] for device in devices if step.is_split),
+        batch=Batch(topology=Topology() if step.is_split else Topology(len(devices), workers)),
         names=NodeNames(provenance.renamed(index_of), collection=collection),
     )
     graph = with_iterations(graph, Iterations(traced))

@@ -18,6 +18,13 @@ def group_size(collective: Any, nodes: Mapping[str, Any]) -> int | None:
     return int(tf.make_ndarray(source.attr["value"].tensor)) if source.op == "Const" else None
 
 
+def replica_count(graph_def: Any) -> int:
+    """Returns how many replicas the step's collectives span, over all workers."""
+    found = _collectives(graph_def)
+    nodes = {node.name: node for node in graph_def.node} if found else {}
+    return max((group_size(node, nodes) or 1 for node in found), default=1)
+
+
 def unchain(graph_def: Any) -> None:
     """Removes the control edges with which tracing chains collective ops in program order.
 

@@ -79,19 +79,24 @@ def leave_text_uncounted(graph_def: Any, shapes: dict[str, list[Any]]) -> None:
         shapes[name][port] = tf.TensorSpec((0,), shapes[name][port].dtype)
 
 
-def with_uploads(graph_def: Any, shapes: dict[str, list[Any]]) -> Any:
+def with_uploads(graph_def: Any, shapes: dict[str, list[Any]], is_split: bool = False) -> Any:
     """Adds an op for each copy of a large host tensor to a GPU, and adds that op's shape to `shapes`.
 
     TensorFlow makes one copy for all readers, which lives until the last of them. A plan can make it again.
+    In a model that `is_split`, the same holds for a tensor of another GPU.
     """
     result = tf.compat.v1.GraphDef(library=graph_def.library, versions=graph_def.versions)
     on_host: set[tuple[str, int]] = set()
+    card_of: dict[tuple[str, int], str] = {}
     uploads: dict[tuple[str, int, str], str] = {}
     for original in graph_def.node:
         (inputs, outputs), names = operands(original), list(original.input)
         for position, (name, operand) in enumerate(zip(data_inputs(original), inputs, strict=False)):
             source, port = producer_name(name), port_of(name)
-            if operand.on_host or (source, port) not in on_host:
+            is_far = (source, port) in on_host or card_of.get(
+                (source, port), original.device
+            ) != original.device
+            if operand.on_host or not is_far:
                 continue
             if (key := (source, port, original.device)) not in uploads:
                 uploads[key] = f"{source}/upload_{len(uploads)}"
@@ -102,7 +107,9 @@ def with_uploads(graph_def: Any, shapes: dict[str, list[Any]]) -> Any:
         node = result.node.add()
         node.CopyFrom(original)
         node.input[:] = names
-        specs = enumerate(zip(outputs, shapes.get(node.name, ()), strict=False))
+        specs = list(enumerate(zip(outputs, shapes.get(node.name, ()), strict=False)))
+        if is_split:
+            card_of |= {(node.name, port): node.device for port, (_, spec) in specs if _is_large(spec)}
         on_host |= {(node.name, port) for port, (x, spec) in specs if x.on_host and _is_large(spec)}
     return result
 
@@ -123,6 +130,11 @@ def with_host_tensors(graph: Graph, nodes: Sequence[Any]) -> Graph:
             if on_host != tensors[tensor].on_host:
                 tensors[tensor] = replace(tensors[tensor], on_host=on_host)
         reads = enumerate(zip((tensors[tensor] for tensor in op.inputs), inputs, strict=False))
-        uploads = (p for p, (t, x) in reads if t.on_host and t.data_bytes and not (x.on_host or t.is_handle))
+        uploads = (
+            position
+            for position, (tensor, operand) in reads
+            if tensor.on_host or (graph.split_devices and graph.ops[tensor.producer].clone != op.clone)
+            if tensor.data_bytes and not (operand.on_host or tensor.is_handle)
+        )
         ops.append(op if (found := tuple(uploads)) == op.uploads else replace(op, uploads=found))
     return replace(graph, ops=tuple(ops), tensors=tuple(tensors))

@@ -115,7 +115,7 @@ def runs_on_gpu(node: Any) -> bool:
 
 def operands(node: Any) -> tuple[list[Operand], list[Operand]]:
     """Describes the node's inputs and outputs on a machine with a GPU. An unregistered op has none."""
-    values = [node.attr[name] if name in node.attr else None for name in _typing_attributes(node.op)]
+    values = [node.attr.get(name) for name in _typing_attributes(node.op)]
     key = node.op, "CPU" in node.device, *(each and each.SerializeToString() for each in values)
     if key not in _OPERANDS:
         _OPERANDS[key] = _operands(node)

@@ -17,6 +17,8 @@ class TracedStep:
     keep: list[str]  # the nodes that are fed, fetched or run for their effect
     fetches: list[str]
     captured: frozenset[str] = frozenset()  # placeholders that stand for constants
+    is_split: bool = False  # its devices each hold a part of the model
+    is_planned_apart: bool = False  # each worker has its own plan, so the collectives must keep their order
 
 
 def imagine_on(device: str, handle: Any) -> None:

@@ -32,7 +32,9 @@ class ValuesNeeded(BaseException):
 class Weightless:
     """In its context, all large Keras variables but the first few get zeros, whatever is loaded."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_needed: Callable[[], None] | None = None) -> None:
+        """`on_needed` takes the place of raising `ValuesNeeded`."""
+        self._on_needed = on_needed
         self._real_bytes = 0
         self._emptied: dict[int, Any] = {}  # by identity
 
@@ -58,22 +60,36 @@ class Weightless:
                 mock.patch.multiple(KerasVariable, __init__=create_empty, assign=assign_nothing)
             )
             for name in ("numpy", "__array__"):
-                stack.enter_context(_guarded(KerasVariable, name, lambda own, *_: id(own) in self._emptied))
+                stack.enter_context(
+                    self._guarded(KerasVariable, name, lambda own, *_: id(own) in self._emptied)
+                )
             for owner, names in _WRITERS:
                 for name in (name for name in names if hasattr(owner, name)):
-                    stack.enter_context(_guarded(owner, name, lambda *_: bool(self._emptied)))
+                    stack.enter_context(self._guarded(owner, name, lambda *_: bool(self._emptied)))
             yield
 
+    def _guarded(self, owner: Any, name: str, needs_values: Callable[..., bool]) -> Any:
+        original = getattr(owner, name)
 
-def _guarded(owner: Any, name: str, needs_values: Callable[..., bool]) -> Any:
-    original = getattr(owner, name)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            if needs_values(*args):
+                if self._on_needed is not None:
+                    self._on_needed()
+                raise ValuesNeeded
+            return original(*args, **kwargs)
 
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        if needs_values(*args):
-            raise ValuesNeeded
-        return original(*args, **kwargs)
+        return mock.patch.object(owner, name, guarded)
 
-    return mock.patch.object(owner, name, guarded)
+
+def untouched_state() -> Any:
+    """Returns a context in which a new optimizer's large zeros take no memory until it trains."""
+    zeros = keras.initializers.Zeros.__call__
+
+    def lazily(initializer: Any, shape: Any, dtype: Any = None) -> Any:
+        is_large = _float_bytes(shape, dtype) >= _LEAST_BYTES
+        return untouched_zeros(shape, dtype) if is_large else zeros(initializer, shape, dtype)
+
+    return mock.patch.object(keras.initializers.Zeros, "__call__", lazily)
 
 
 def _float_bytes(shape: Any, dtype: Any) -> int:

@@ -78,7 +78,7 @@ def before_build_and_apply(action: Callable[[Any, bool], None]) -> Iterator[None
 
 
 def replace_value(variable: Any, strategy: Any, shape: Sequence[int]) -> None:
-    """Gives a mirrored Keras variable zeros of another shape. A function that was traced with it then fails."""
+    """Gives a mirrored Keras variable zeros of another shape. An earlier trace with it then fails."""
     for part in variable.value.values:
         with tf.device(part.device):
             tf.raw_ops.DestroyResourceOp(resource=part.handle)

@@ -97,6 +97,16 @@ def has_all_workers(strategy: Any) -> bool:
     return not isinstance(strategy, Workers) or bool(strategy.has_all_workers)
 
 
+def spans_workers(strategy: Any) -> bool:
+    is_cluster = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+    return is_cluster and bool(strategy.num_replicas_in_sync > len(strategy.extended.worker_devices))
+
+
+def is_mirrored_handle(handle: Any) -> bool:
+    """Tells whether the handle is that of one replica's copy of a variable."""
+    return hasattr(handle, "_distributed_container")
+
+
 def first_replica(strategy: Any) -> int:
     """Returns the number of this worker's first replica."""
     if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):

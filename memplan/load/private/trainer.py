@@ -1,12 +1,16 @@
 """Wraps the private parts of Keras's `compile` and `compute_loss`."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import keras
 import tensorflow as tf
 
 from memplan import versions
 from memplan.load.private.members import member
+from memplan.load.private.strategies import spans_workers
 
 _FIRST_KERAS_WITH_LOSS_HOOK = (3, 8)  # earlier ones widen each term themselves, and share out none
 
@@ -37,6 +41,30 @@ def add_losses_in_float32(model: Any) -> None:
         return
     aggregate = member(type(model), "_aggregate_additional_loss")
     vars(model)["_aggregate_additional_loss"] = lambda loss: aggregate(model, widened(loss))
+
+
+@contextlib.contextmanager
+def fitting_on_workers(model: Any) -> Iterator[None]:
+    """Mends the two places where Keras 3's `fit` fails under `MultiWorkerMirroredStrategy`.
+
+    It reduces a whole batch as one tensor to build the model, and reduces scalar logs along an axis.
+    """
+    strategy = model.distribute_strategy
+    if not (isinstance(model, keras.Model) and spans_workers(strategy)):
+        yield
+        return
+
+    def reduce(owner: Any, kind: Any, value: Any, axis: int | None = None) -> Any:
+        if owner is not strategy:
+            return original(owner, kind, value, axis)
+        if tf.nest.is_nested(value):  # only its shapes are used
+            return strategy.experimental_local_results(value)[0]
+        is_scalar = tf.convert_to_tensor(strategy.experimental_local_results(value)[0]).shape.rank == 0
+        return original(strategy, kind, value, axis=None if is_scalar else axis)
+
+    original = type(strategy).reduce
+    with mock.patch.object(type(strategy), "reduce", reduce):
+        yield
 
 
 def widened(tensor: Any) -> Any:

@@ -154,7 +154,7 @@ class Sharding:
             return add(shards.shard_shape, *args, **options)
 
     def _sum_for_keras(self, _: Any, pairs: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-        """Leaves an embedding's rows to TensorFlow, since a short batch gives the replicas unequal numbers."""
+        """Leaves an embedding's rows to TensorFlow, since a short batch gives some replicas fewer."""
         gradients, weights = zip(*pairs, strict=True)
         totals = self._reduced(gradients, weights, [True] * len(weights), reduction.all_reduce)
         return list(zip(totals, weights, strict=True))

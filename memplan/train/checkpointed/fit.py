@@ -16,6 +16,8 @@ from memplan.errors import InputError
 from memplan.load.model.regularizers import computes_in_16_bits, regularizing_in_float32
 from memplan.load.private import keras_2
 from memplan.load.private.functions import is_compiled, replica_parts
+from memplan.load.private.strategies import spans_workers
+from memplan.load.replicas.sharding import Sharding
 from memplan.rehearse.cards import is_rehearsal
 from memplan.result import PlanReport
 from memplan.train.checkpointed.accumulated_step import AccumulatedStep
@@ -25,11 +27,11 @@ from memplan.train.checkpointed.planned_step import PlannedStep
 from memplan.train.checkpointed.shapes import LargestShape
 from memplan.train.checkpointed.step import CheckpointedStep
 from memplan.transforms.offloaded_state import STAYS_ON_THE_CARD, OffloadedState, can_offload_state
+from memplan.transforms.sharded_optimizer import ShardedOptimizer
 
 Watcher = Callable[[PlannedStep, Callable[[], Any], Any], Any]  # runs the step on these arguments
 
 _REFUSED_STRATEGIES = {
-    "MultiWorkerMirroredStrategy": tf.distribute.MultiWorkerMirroredStrategy,  # workers would search apart
     "ParameterServerStrategy": tf.distribute.ParameterServerStrategy,
     "CentralStorageStrategy": tf.distribute.experimental.CentralStorageStrategy,
     "TPUStrategy": tf.distribute.TPUStrategy,
@@ -46,7 +48,9 @@ class PlannedFit:
         largest_shape: LargestShape | None,
         xla: bool | None,
         accumulate: int = 1,
+        shard_optimizer: bool = False,
     ) -> None:
+        self._shards_optimizer = shard_optimizer
         self._accumulate, self._is_keras_2 = accumulate, keras_2.is_model(model)
         self._model, self._choice, self._largest_shape, self._xla = model, choice, largest_shape, xla
         self._step: CheckpointedStep | None = None
@@ -84,7 +88,8 @@ class PlannedFit:
         model.memplan, model.make_train_function, model.train_function = self, self._make_train_function, None
         if self._is_keras_2 and is_rehearsal():
             keras_2.count_steps_on_host(model)
-        model.fit = self._before_fit = BeforeFit(model)
+        model.fit = self._before_fit = BeforeFit(model, self._shard)
+        self._shard()
         # Keras's own validation fails on a 16-bit penalty, and would stop fit after the first epoch.
         if not self._is_keras_2 and computes_in_16_bits(model) and "test_step" not in vars(model):
             model.test_step, model.test_function = self._test_step, None
@@ -97,6 +102,14 @@ class PlannedFit:
             model.train_function = self._step = None
             if model.test_step == self._test_step:
                 del model.test_step
+            if sharding := Sharding.of(getattr(model, "optimizer", None)):
+                sharding.remove()
+
+    def _shard(self) -> None:
+        """Comes before Keras builds the optimizer, whose whole state may not fit."""
+        optimizer = getattr(self._model, "optimizer", None)
+        if self._shards_optimizer and optimizer is not None and not self._is_keras_2:
+            Sharding.install(optimizer)
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def _test_step(self, batch: Any) -> Any:
@@ -113,7 +126,11 @@ class PlannedFit:
         if model.train_function is None or force:
             xla = bool(model.jit_compile or is_compiled(model.train_step)) if self._xla is None else self._xla
             choice = copy.copy(self._choice)  # it remembers the baselines that it has seen
-            step = self._with_state_offloaded(_on_all_replicas(model, in_line=self._accumulate > 1))
+            step = self._with_state_offloaded(
+                _on_all_replicas(model, in_line=self._accumulate > 1 or self._shards_optimizer)
+            )
+            if self._shards_optimizer:
+                step = ShardedOptimizer().around(step)
             if self._accumulate > 1:
                 self._step = AccumulatedStep(step, self._accumulate, choice, self._largest_shape, xla, model)
             else:
@@ -169,6 +186,8 @@ def _on_all_replicas(model: Any, in_line: bool = False) -> Callable[..., Any]:
         train_step = tf.function(train_step.python_function)
 
     def mean(value: Any) -> Any:
+        if spans_workers(strategy):  # so that callbacks decide alike on all
+            return strategy.reduce("MEAN", value, axis=None)
         parts = replica_parts(value)
         return value if parts is None else tf.reduce_mean(parts, axis=0)
 
@@ -220,6 +239,6 @@ def _check_plannable(model: Any) -> None:
     for name, kind in _REFUSED_STRATEGIES.items():
         if isinstance(model.distribute_strategy, kind):
             raise InputError(
-                f"fit cannot run a plan under {name}. Use MirroredStrategy on one machine, "
-                "or `memplan train` on several, where the workers agree on one plan."
+                f"fit cannot run a plan under {name}. Use MirroredStrategy or "
+                "MultiWorkerMirroredStrategy, or `memplan train`, which has parameter servers too."
             )

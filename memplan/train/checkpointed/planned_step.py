@@ -5,13 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import tensorflow as tf
-
 from memplan import runtime
 from memplan.analyze.explain.breakdown import describe_plan
 from memplan.analyze.graph.records import Category
 from memplan.analyze.plans.choice import Chosen, PlanChoice
 from memplan.errors import NoPlanFitsError
+from memplan.load.capture.devices import step_devices
 from memplan.load.capture.function import capture_step
 from memplan.pipeline.stages import Pipeline
 from memplan.report.wording import whole_tensors
@@ -56,7 +55,7 @@ def plan_step(trace: Any, choice: PlanChoice, largest: Shapes = (), seen: Shapes
 
     `largest` and `seen` are shapes of the inputs that were traced with open sizes, if any were.
     """
-    devices = clone_devices(trace)
+    devices = step_devices(trace)
     captured = _with_batch_size(capture_step(trace, devices, input_shapes=largest, seen_shapes=seen))
     captured = transformed(captured, listed_in(trace))
     layout = Layout(captured, devices)
@@ -138,18 +137,11 @@ def _obstacle(report: PlanReport) -> str:
     return f" The {part.kind} {part.name} is kept whole, and takes {format_size(part.size_bytes or 0)}.{fix}"
 
 
-def clone_devices(trace: Any) -> list[str]:
-    """Returns the devices of the step's variables, and leaves out the CPU if any is a GPU."""
-    devices = {tensor.device for tensor in trace.captured_inputs if tensor.dtype == tf.resource}
-    devices = {device for device in devices if "GPU" in device} or devices or {tf.zeros(()).device}
-    return sorted(devices, key=lambda device: tf.DeviceSpec.from_string(device).device_index)
-
-
 def _with_batch_size(step: Step) -> Step:
     graph = step.graph
     lengths = (
         tensor.shape[0] for tensor in graph.tensors if tensor.resident is Category.INPUTS and tensor.shape
     )
-    batch_size = next(lengths, 0) * graph.num_clones or None
+    batch_size = next(lengths, 0) * graph.batch.topology.num_replicas or None
     batch = dataclasses.replace(graph.batch, size=batch_size)
     return dataclasses.replace(step, graph=dataclasses.replace(graph, batch=batch))

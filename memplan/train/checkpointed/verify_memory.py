@@ -1,13 +1,14 @@
 """Defines a Keras callback that compares the allocator's peak during `fit` with the plan's prediction."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from memplan import runtime
+from memplan.analyze.graph.records import Category
 from memplan.analyze.plans.shared_heap import rises_above_held, uncut_bytes
 from memplan.analyze.simulate.predictor import Peak
 from memplan.errors import InputError
@@ -19,7 +20,7 @@ from memplan.train.checkpointed.fit import PlannedFit
 from memplan.train.checkpointed.heap import steady_bytes
 from memplan.train.checkpointed.memory import inputs_bytes
 from memplan.train.checkpointed.planned_step import PlannedStep
-from memplan.train.measure.peaks import PeakMeter, compare, short_name
+from memplan.train.measure.peaks import PeakMeter, compare, shares_bytes, short_name
 
 _QUIET_SECONDS = 0.05
 
@@ -103,7 +104,10 @@ class VerifyMemory(keras.callbacks.Callback, CallbackHooks):  # type: ignore[mis
         rises = rises_above_held(planned.pipeline.predictor, planned.chosen.plan)
         slack_bytes = _uncut_bytes(planned)
         planned.layout.prepare()
-        held_bytes = [held + _upload_bytes(planned, batch) for held in _held_bytes(planned.devices)]
+        held_bytes, graph = _held_bytes(planned), planned.pipeline.graph
+        fed = {graph.ops[each.producer].clone for each in graph.tensors if each.resident is Category.INPUTS}
+        for clone in fed:
+            held_bytes[clone] += _upload_bytes(planned, batch)
         logs: list[Any] = []
         meter = PeakMeter(planned.devices, planned.pipeline.graph)
         peaks_bytes = meter.run(
@@ -142,10 +146,11 @@ class VerifyMemory(keras.callbacks.Callback, CallbackHooks):  # type: ignore[mis
                 print(f"\n{_describe(each)}")
 
 
-def _held_bytes(devices: Sequence[str]) -> list[int]:
+def _held_bytes(planned: PlannedStep) -> list[int]:
     """Reads the bytes in use once the input pipeline has refilled, so that it is idle during the step."""
-    sharing = len(devices) if "CPU" in devices[0] else 1  # logical CPU devices have one allocator
-    return [steady_bytes(device, _QUIET_SECONDS) // sharing for device in devices]
+    if "CPU" in planned.devices[0]:
+        return shares_bytes(planned.pipeline.graph, steady_bytes(planned.devices[0], _QUIET_SECONDS))
+    return [steady_bytes(device, _QUIET_SECONDS) for device in planned.devices]
 
 
 def _upload_bytes(planned: PlannedStep, batch: Any) -> int:

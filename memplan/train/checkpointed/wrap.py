@@ -10,11 +10,10 @@ import keras
 from memplan import versions
 from memplan.errors import InputError
 from memplan.load.private import keras_2
-from memplan.train.checkpointed.accumulated_step import AccumulatedStep
 from memplan.train.checkpointed.choice import InProcessChoice
 from memplan.train.checkpointed.fit import PlannedFit
+from memplan.train.checkpointed.function import checkpointed_function
 from memplan.train.checkpointed.shapes import LargestShape
-from memplan.train.checkpointed.step import CheckpointedStep
 
 
 def checkpointed(
@@ -31,6 +30,7 @@ def checkpointed(
     accumulate: int = 1,
     split: bool = True,
     offload: str | int | None = None,
+    shard_optimizer: bool = False,
 ) -> Any:
     """Runs a plan in a Keras model, or in a traceable function with its tape and optimizer inside.
 
@@ -41,7 +41,8 @@ def checkpointed(
     With `largest_shape`, one plan serves all inputs up to that, and `buckets` pads them with zeros to a few
     lengths. `xla` overrides `jit_compile`. `accumulate` runs each batch as that many micro-batches, with one
     update. With `split` the search may run regions of the step in slices, and rerun loops. `offload` is the
-    host's memory that a plan may use for each card, and turns XLA off.
+    host's memory that a plan may use for each card, and turns XLA off. With `shard_optimizer` each replica
+    holds and updates a share of the optimizer's state.
     """
     versions.check_imported()
     is_model = isinstance(train_step, keras.Model) or keras_2.is_model(train_step)
@@ -55,14 +56,14 @@ def checkpointed(
         raise InputError(f"xla must be True or False, not {xla!r}. Leave it out to follow jit_compile.")
     if not isinstance(split, bool):
         raise InputError(f"split must be True or False, not {split!r}. The search chooses the slices.")
+    if not isinstance(shard_optimizer, bool):
+        raise InputError(f"shard_optimizer must be True or False, not {shard_optimizer!r}.")
     if isinstance(accumulate, bool) or not isinstance(accumulate, Integral) or accumulate < 1:
         raise InputError(f"accumulate must be a number of micro-batches from 1 up, not {accumulate!r}.")
     choice = InProcessChoice(plan, checkpoint_nodes, budget, max_overhead, time_limit_seconds, split, offload)
     xla = choice.without_xla(xla)
     largest = None if largest_shape is None and buckets is None else LargestShape(largest_shape, buckets)
     if is_model:
-        PlannedFit(train_step, choice, largest, xla, int(accumulate)).install()
+        PlannedFit(train_step, choice, largest, xla, int(accumulate), shard_optimizer).install()
         return train_step
-    if accumulate > 1:
-        return AccumulatedStep(train_step, int(accumulate), choice, largest, xla)
-    return CheckpointedStep(train_step, choice, largest, xla)
+    return checkpointed_function(train_step, choice, largest, xla, int(accumulate), shard_optimizer)

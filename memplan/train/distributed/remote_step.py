@@ -49,13 +49,13 @@ def remote_step(
     assert update is not None
     device = "/device:GPU:0" if step.graph.backend.gpu else WORKER_HOST
     moved = _placed(step, [device if "GPU" in node.device else WORKER_HOST for node in step.graph_def.node])
-    worker_graph = pin(moved, plan.prediction.order.tolist(), ()) if plan.is_pinned else unpinned(moved)
+    worker_graph = pin(moved, plan.prediction.order.tolist()) if plan.is_pinned else unpinned(moved)
     step.edit(worker_graph)
     if plan.is_pinned:
         write_in_place(worker_graph, step.graph)
     assumptions = for_dry_cards(worker_graph, step.graph)
     server_devices = [server_device(op.clone) for op in layout.graph.ops]
-    servers_graph = pin(_placed(update, server_devices), layout.order, ())
+    servers_graph = pin(_placed(update, server_devices), layout.order)
     arguments = traced.inputs[: len(traced.inputs) - len(traced.internal_captures)]
     handles = step.variable_handles
 

@@ -77,10 +77,10 @@ class PeakMeter:
     def _peaks_by_clone(self, before_bytes: int, records: Sequence[Allocation]) -> list[int]:
         """Splits the peak of the shared CPU allocator, counting each chunk for the clone whose op took it.
 
-        The clones are mirrors, and share equally what was there before the step or belongs to no op.
+        The clones share equally what belongs to no op.
         """
         count = len(self.devices)
-        in_use = np.full(count, before_bytes / count)
+        in_use = np.array(shares_bytes(self._graph, before_bytes), float)
         peaks = in_use.copy()
         for record, owner in zip(records, owners(self._graph, records), strict=True):
             if owner is None:
@@ -89,6 +89,12 @@ class PeakMeter:
                 in_use[owner] += record.chunk_bytes
             np.maximum(peaks, in_use, out=peaks)
         return [round(peak) for peak in peaks]
+
+
+def shares_bytes(graph: Graph, total_bytes: int) -> list[int]:
+    """Shares out among logical CPU devices what their one allocator holds between steps."""
+    own_bytes = graph.resident_bytes_by_clone if graph.split_devices else [0] * graph.num_clones
+    return [size + (total_bytes - sum(own_bytes)) // graph.num_clones for size in own_bytes]
 
 
 def in_use_bytes(device: str) -> int:
