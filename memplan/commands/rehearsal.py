@@ -18,12 +18,14 @@ from memplan.rehearse.cards import DryCards
 from memplan.rehearse.process import run_on_dry_cards
 from memplan.result import Result
 from memplan.sizes import MIB
+from memplan.topology import Topology
 from memplan.train.data.location import Keyword
 from memplan.train.settings import DEFAULT_STEPS, Settings
 
 MOST_STEPS = 10  # later ones repeat these
-_HOST_BYTES_PER_WORKER = 2048 * MIB
-_WORKERS_FOR_ALL = 2
+_HOST_BYTES_PER_CARD = 2048 * MIB  # for a worker's process, or for a large model's graph
+_CARD_BYTES_PER_HOST_BYTE = 32  # TensorFlow's allocator keeps 8 bytes for every 256 of its heap
+_ALWAYS_REHEARSED = 2
 
 
 def rehearsed_device(asked: DeviceRequest, choice: PlanChoice) -> Device:
@@ -61,22 +63,29 @@ def as_rehearsal(settings: Settings, warnings: list[str]) -> Settings:
 
 
 def rehearse(settings: Settings, choice: PlanChoice, warnings: list[str], progress: Progress) -> Result:
-    asked, batch_size = settings.topology, settings.batch_size
-    if asked.num_workers > max(host_memory_bytes() // _HOST_BYTES_PER_WORKER, _WORKERS_FOR_ALL):
-        topology = replace(asked, num_workers=_WORKERS_FOR_ALL)
-        reduced_size = batch_size // asked.num_replicas * topology.num_replicas
-        settings = replace(settings, topology=topology, batch_size=reduced_size)
+    asked, cluster = settings.topology, None
+    count = asked.num_clones * asked.num_workers
+    each_bytes = _HOST_BYTES_PER_CARD + settings.device.memory_bytes // _CARD_BYTES_PER_HOST_BYTE
+    is_too_many = count > max(host_memory_bytes() // each_bytes, _ALWAYS_REHEARSED)
+    if is_too_many and not asked.is_asynchronous:
+        settings, count = replace(settings, topology=Topology(1, count)), 1
         warnings.append(
-            f"This machine cannot hold {asked.num_workers} workers, so {_WORKERS_FOR_ALL} stood for all, "
-            "each card with its own share of the batch."
+            f"This machine cannot hold {asked.num_replicas} dry cards, so one stood for all. Each collective "
+            "was replaced by an op that allocates as it does."
         )
-    topology = settings.topology
-    cards = DryCards(settings.device.profile, topology.num_clones * topology.num_workers)
-    cluster = find_cluster(ClusterOptions(local_workers=topology.num_workers), None, topology.num_ps_tasks)
+    else:
+        if is_too_many:
+            settings = replace(settings, topology=replace(asked, num_workers=(count := _ALWAYS_REHEARSED)))
+            warnings.append(
+                f"This machine cannot hold {asked.num_workers} workers, so {count} stood for all."
+            )
+        options = ClusterOptions(local_workers=settings.topology.num_workers)
+        cluster = find_cluster(options, None, asked.num_ps_tasks)
+    cards = DryCards(settings.device.profile, count)
     progress.stage("Preparing the dry cards")
     task = partial(run_task, settings, cluster, choice, warnings)
     result = run_on_dry_cards(cards, _run, runtime.is_verbose(), task, progress=progress)
-    return result.model_copy(update={"num_workers": asked.num_workers, "batch_size": batch_size})
+    return result.model_copy(update={"num_clones": asked.num_clones, "num_workers": asked.num_workers})
 
 
 def _run(is_verbose: bool, task: Callable[[Progress], Result], progress: Progress) -> Result:

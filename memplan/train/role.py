@@ -1,7 +1,7 @@
 """Defines what a process does differently in a cluster. The base class, `Role`, trains alone."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from memplan import runtime
 from memplan.analyze.devices.target import Target
@@ -41,7 +41,8 @@ class Role:
 
     def take_part(self, choice: PlanChoice, train: Callable[[Placement], Result]) -> Result:
         """Starts the devices, calls `train` with them, and returns the job's result."""
-        return train(self.local_placement(runtime.LOCAL_TASK))
+        share = Share(0, self.settings.topology.num_workers)  # in a rehearsal, one may stand for all
+        return train(replace(self.local_placement(runtime.LOCAL_TASK), share=share))
 
     def start(self, model: LoadedModel, step: Step) -> Start:
         """Gives the model the weights that it starts from."""

@@ -71,10 +71,6 @@ def test_mirrored_fit_is_unchanged_also_where_a_replica_is_short_or_empty(limite
     ]
 
 
-def test_several_workers_are_refused(limited):
-    assert "under MultiWorkerMirroredStrategy" in limited["several workers"]
-
-
 @pytest.mark.parametrize("name", [path.stem for path in user_processes.EXAMPLES])
 def test_each_example_runs_a_plan_that_recomputes(limited, name):
     output = limited["examples"][name]

@@ -111,13 +111,7 @@ def limited():
 
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    with tf.distribute.MultiWorkerMirroredStrategy().scope():  # only before anything has run
-        topology = keras.Sequential()
     found = {"limit": under_the_limit(), "mirrored": mirrored(), "examples": {}}
-    try:
-        memplan.checkpointed(topology)
-    except memplan.InputError as error:
-        found["several workers"] = str(error)
     for path in EXAMPLES:
         keras.utils.clear_session()
         with contextlib.redirect_stdout(io.StringIO()) as output:

@@ -7,6 +7,7 @@ from typing import Any
 
 from memplan import runtime
 from memplan.load.capture.guarded_update import open_guarded_updates
+from memplan.load.capture.large_fills import LargeFills
 from memplan.load.capture.positions import compare_positions_directly
 from memplan.load.graphdef import collectives
 from memplan.load.graphdef.calls import CALL_TYPES, mend_inlined
@@ -33,6 +34,7 @@ def run_grappler_once(traced: TracedStep, devices: Sequence[str], capability: fl
         for attribute in ("_lower_using_switch_merge", "_class"):
             node.attr.pop(attribute, None)
 
+    fills = LargeFills(graph, graph_def)
     config = private_graphs.runtime_config()
     rewrites = config.graph_options.rewrite_options
     rewrites.memory_optimization = rewrites.NO_MEM_OPT  # it would swap and recompute on its own
@@ -45,6 +47,7 @@ def run_grappler_once(traced: TracedStep, devices: Sequence[str], capability: fl
         optimized = private_graphs.run_grappler(
             _with_whole_loops(graph_def), traced.keep, config, all_devices, capability
         )
+    fills.restore(optimized, as_constants=not xla)
     mend_inlined(optimized, graph_def, traced.keep)
     place(optimized, devices)
     return optimized

@@ -29,6 +29,11 @@ def run_grappler(
     """Returns the graph as Grappler rewrites it for these devices, present or not. Nodes in `keep` stay."""
     meta_graph = meta_graph_pb2.MetaGraphDef(graph_def=graph_def)
     meta_graph.collection_def["train_op"].node_list.value.extend(keep)
+    # Grappler would allocate a feed for each input, with 1 for an open size. It trusts no feed's shape.
+    inputs = {node.name: node for node in graph_def.node if node.op == "Placeholder" and "shape" in node.attr}
+    for node in (node for node in meta_graph.graph_def.node if node.name in inputs):
+        for axis in node.attr["shape"].shape.dim:
+            axis.size = -1
     named_devices = [device_properties_pb2.NamedDevice(name=device) for device in devices]
     for named in named_devices:
         named.properties.type = tf.DeviceSpec.from_string(named.name).device_type
@@ -36,9 +41,12 @@ def run_grappler(
             named.properties.environment["architecture"] = str(capability)
     virtual_cluster = cluster.Cluster(devices=named_devices)
     try:
-        return tf_optimizer.OptimizeGraph(config, meta_graph, verbose=False, cluster=virtual_cluster)
+        optimized = tf_optimizer.OptimizeGraph(config, meta_graph, verbose=False, cluster=virtual_cluster)
     finally:
         virtual_cluster.Shutdown()
+    for node in (node for node in optimized.node if node.name in inputs):
+        node.attr["shape"].CopyFrom(inputs[node.name].attr["shape"])
+    return optimized
 
 
 @cache

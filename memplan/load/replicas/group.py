@@ -69,7 +69,8 @@ class Group:
             return [self.all_gather(shard, clone) for clone, shard in enumerate(shards)]
 
         with tf.init_scope(), private_strategies.with_all_workers(self.strategy):
-            return tf.function(gather, autograph=False)(*arrays)[0].numpy()
+            traced = tf.function(gather, autograph=False).get_concrete_function(*arrays)
+            return traced(*arrays)[0].numpy()
 
 
 _GROUPS: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()

@@ -11,7 +11,7 @@ from memplan.load.replicas.group import Group
 from memplan.load.replicas.shards import Shards
 
 
-class ShardedSlot(CheckpointedByValue, KerasVariable):  # type: ignore[misc]
+class ShardedSlot(CheckpointedByValue, KerasVariable):  # type: ignore[misc,valid-type]
     """A traced step sees a shard. All other code reads and writes the whole, so files hold no shards."""
 
     shards: Shards

@@ -35,6 +35,7 @@ from memplan.lower.dry_cards.host_values import HOST, HostValues, Knowledge
 from memplan.lower.host_copies import DONE
 from memplan.rehearse.build import imitates_nccl
 from memplan.rehearse.cards import is_rehearsal
+from memplan.runtime import LOCAL_TASK
 
 _PAUSE, _PAUSE_SECONDS = "memplan_pause", 0.02
 # Their GPU kernels read values back, to size a result or to check an index.
@@ -92,6 +93,10 @@ class _Rewriter:
     def __init__(self, graph_def: Any, graph: Graph, assumptions: Assumptions) -> None:
         self._library, self._assumptions = graph_def.library, assumptions
         self.functions = {function.signature.name: function for function in graph_def.library.function}
+        topology = graph.batch.topology
+        self._replicas = topology.num_replicas
+        is_local = all(LOCAL_TASK in node.device for node in graph_def.node if "GPU" in node.device)
+        self._stands_for_all = is_local and topology.num_replicas > graph.num_clones
         # A dry card copies only small tensors faithfully.
         self._large = {
             op.name
@@ -109,8 +114,8 @@ class _Rewriter:
             if node.op == "Assert":
                 _disarm(node)
                 values.is_changed = True
-            elif _calls_nccl(node) and not imitates_nccl():
-                _skip_reduction(node)
+            elif _calls_nccl(node) and (self._stands_for_all or not imitates_nccl()):
+                _skip_exchange(values, node, self._replicas)
                 values.is_changed = True
             elif node.op.startswith(_READING_BACK) and runs_on_gpu(node):
                 self._move_to_host(values, node)
@@ -253,17 +258,22 @@ def _disarm(assertion: Any) -> None:
 
 
 def _calls_nccl(node: Any) -> bool:
-    is_hinted = node.op == "CollectiveReduceV2" and node.attr["communication_hint"].s == b"nccl"
+    is_known = node.op == "CollectiveReduceV2" or (node.op == "CollectiveGatherV2" and "shard" in node.name)
+    is_hinted = is_known and node.attr["communication_hint"].s == b"nccl"
     return (is_hinted or node.op == "NcclAllReduce") and runs_on_gpu(node)
 
 
-def _skip_reduction(node: Any) -> None:
-    """Makes an all-reduce an op that allocates as it does: in place if it can, and else its result."""
+def _skip_exchange(values: HostValues, node: Any, replicas: int) -> None:
+    """Makes a collective an op that allocates as it does. An all-reduce works in place if it can."""
     value, *others = data_inputs(node)
-    waits = [f"^{producer_name(name)}" for name in others]
-    node.op, node.input[:] = "Snapshot", [value, *dict.fromkeys([*waits, *control_inputs(node)])]
+    waits = dict.fromkeys([*(f"^{producer_name(name)}" for name in others), *control_inputs(node)])
     for key in set(node.attr) - {"T"}:
         del node.attr[key]
+    if node.op == "CollectiveGatherV2":  # of a shard, which is a matrix
+        node.op, node.input[:] = "Tile", [value, values.constant([replicas, 1], tf.int32), *waits]
+        node.attr["Tmultiples"].type = tf.int32.as_datatype_enum
+    else:
+        node.op, node.input[:] = "Snapshot", [value, *waits]
 
 
 def _is_first_iteration(values: HostValues, arguments: dict[str, Any]) -> str:

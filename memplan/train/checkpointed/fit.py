@@ -84,6 +84,7 @@ class PlannedFit:
             _check_replaceable(model)
         _check_plannable(model)
         if earlier is not None:
+            earlier._shards_optimizer &= not self._shards_optimizer  # or it would be made whole in between
             earlier.remove()
         model.memplan, model.make_train_function, model.train_function = self, self._make_train_function, None
         if self._is_keras_2 and is_rehearsal():
@@ -102,7 +103,7 @@ class PlannedFit:
             model.train_function = self._step = None
             if model.test_step == self._test_step:
                 del model.test_step
-            if sharding := Sharding.of(getattr(model, "optimizer", None)):
+            if self._shards_optimizer and (sharding := Sharding.of(getattr(model, "optimizer", None))):
                 sharding.remove()
 
     def _shard(self) -> None:

@@ -10,12 +10,13 @@ from memplan.analyze.explain.breakdown import describe_plan
 from memplan.analyze.graph.records import Graph
 from memplan.analyze.kernels.cost import work
 from memplan.errors import InputError, MemplanError, summarize
+from memplan.load.capture.devices import step_devices
 from memplan.load.capture.function import capture_step, resized
 from memplan.load.capture.open_sizes import loses_slice_bounds
 from memplan.pipeline.compiler import StepCompiler
 from memplan.pipeline.stages import Pipeline
 from memplan.step import Shapes
-from memplan.train.checkpointed.planned_step import PlannedStep, clone_devices
+from memplan.train.checkpointed.planned_step import PlannedStep
 from memplan.train.checkpointed.shapes import Axes, Call, smaller_axes
 from memplan.train.checkpointed.signatures.tracer import Tracer
 
@@ -45,7 +46,7 @@ class OpenStep:
         """
         # The first trace builds layers and variables, and an error in it is the step's own.
         fixed = tracer.trace(call)
-        expected = capture_step(fixed, clone_devices(fixed)).graph
+        expected = capture_step(fixed, step_devices(fixed)).graph
         if expected.is_compiled_in_parts:
             raise NeedsFixedSizesError("XLA compiles several replicas in parts of fixed sizes.")
         varied = smaller_axes(call.shapes, largest) | (earlier.checked_axes if earlier else frozenset())
@@ -83,7 +84,7 @@ class OpenStep:
         if loses_slice_bounds(fixed.graph, self.trace.graph):
             raise NeedsFixedSizesError(differs)
         try:
-            devices = clone_devices(self.trace)
+            devices = step_devices(self.trace)
             graph = capture_step(self.trace, devices, input_shapes=self.input_shapes(shapes)).graph
         except InputError as error:
             raise NeedsFixedSizesError(f"{differs} {summarize(error)}") from error
