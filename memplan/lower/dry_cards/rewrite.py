@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from memplan.analyze.graph.records import Graph, digest
 from memplan.analyze.simulate.allocator import is_small
+from memplan.errors import InputError
 from memplan.load.graphdef.calls import CALL_TYPES
 from memplan.load.graphdef.nodes import called_functions, control_inputs, data_inputs, producer_name
 from memplan.load.graphdef.placement import (
@@ -45,6 +46,7 @@ _READING_BACK = (
 )
 # The host may read later what these hold.
 _STORING_TYPES = ("AssignVariableOp", "OptionalFromValue", "TensorListPushBack", "TensorListSetItem")
+_EXCHANGING_TYPES = ("CollectiveReduceV2", "CollectiveGatherV2")
 _KEEPING_TYPES = frozenset({*FLOW_TYPES, *CALL_TYPES, *_STORING_TYPES})
 
 
@@ -94,7 +96,7 @@ class _Rewriter:
         self._library, self._assumptions = graph_def.library, assumptions
         self.functions = {function.signature.name: function for function in graph_def.library.function}
         topology = graph.batch.topology
-        self._replicas = topology.num_replicas
+        self._graph = graph
         is_local = all(LOCAL_TASK in node.device for node in graph_def.node if "GPU" in node.device)
         self._stands_for_all = is_local and topology.num_replicas > graph.num_clones
         # A dry card copies only small tensors faithfully.
@@ -115,7 +117,7 @@ class _Rewriter:
                 _disarm(node)
                 values.is_changed = True
             elif _calls_nccl(node) and (self._stands_for_all or not imitates_nccl()):
-                _skip_exchange(values, node, self._replicas)
+                _skip_exchange(values, node, self._graph)
                 values.is_changed = True
             elif node.op.startswith(_READING_BACK) and runs_on_gpu(node):
                 self._move_to_host(values, node)
@@ -258,19 +260,25 @@ def _disarm(assertion: Any) -> None:
 
 
 def _calls_nccl(node: Any) -> bool:
-    is_known = node.op == "CollectiveReduceV2" or (node.op == "CollectiveGatherV2" and "shard" in node.name)
-    is_hinted = is_known and node.attr["communication_hint"].s == b"nccl"
+    is_hinted = node.op in _EXCHANGING_TYPES and node.attr["communication_hint"].s == b"nccl"
     return (is_hinted or node.op == "NcclAllReduce") and runs_on_gpu(node)
 
 
-def _skip_exchange(values: HostValues, node: Any, replicas: int) -> None:
+def _skip_exchange(values: HostValues, node: Any, graph: Graph) -> None:
     """Makes a collective an op that allocates as it does. An all-reduce works in place if it can."""
     value, *others = data_inputs(node)
     waits = dict.fromkeys([*(f"^{producer_name(name)}" for name in others), *control_inputs(node)])
     for key in set(node.attr) - {"T"}:
         del node.attr[key]
-    if node.op == "CollectiveGatherV2":  # of a shard, which is a matrix
-        node.op, node.input[:] = "Tile", [value, values.constant([replicas, 1], tf.int32), *waits]
+    if node.op == "CollectiveGatherV2":
+        op = graph.op_by_name.get(node.name)
+        shape = None if op is None else graph.tensors[graph.ops[op].inputs[0]].shape
+        if not shape:
+            raise InputError(
+                f"A dry card cannot stand in for {node.name}, whose shape is not known. Use TensorFlow 2.21 or later, and fewer cards."
+            )
+        multiples = [graph.batch.topology.num_replicas, *[1] * (len(shape) - 1)]
+        node.op, node.input[:] = "Tile", [value, values.constant(multiples, tf.int32), *waits]
         node.attr["Tmultiples"].type = tf.int32.as_datatype_enum
     else:
         node.op, node.input[:] = "Snapshot", [value, *waits]
