@@ -18,6 +18,7 @@ from memplan.rehearse import build
 from memplan.rehearse.cards import DryCards
 from memplan.rehearse.process import run_on_dry_cards
 from memplan.sizes import MIB
+from memplan.workload import ModelRequest
 
 pytestmark = pytest.mark.usefixtures("dry_card")
 
@@ -69,15 +70,31 @@ def test_the_command_that_suggest_offers_rehearses_a_step_larger_than_this_machi
         assert not any(word in report for word in ("Measured", "the measured", "Loss:", "step time:"))
 
 
-def test_two_workers_stand_for_more_than_this_machine_holds_and_run_the_saved_plan(monkeypatch, tmp_path):
+def test_one_card_stands_for_more_than_this_machine_holds_and_runs_the_saved_plan(monkeypatch, tmp_path):
     monkeypatch.setattr(rehearsal, "host_memory_bytes", lambda: 8192 * MIB)
     flags = "--per-device-batch-size", 2048, "--num-workers", 64, "--budget", "80%", "--time-limit", 1
-    memplan("suggest", DENSE, *flags, "--device", "v100-16gb", "-o", "plan.json", cwd=tmp_path)
-    result = train_model(DENSE, num_workers=64, plan=tmp_path / "plan.json", steps=2, rehearse=True)
+    memplan(
+        "suggest",
+        DENSE,
+        *flags,
+        "--shard-optimizer",
+        "--device",
+        "v100-16gb",
+        "-o",
+        "plan.json",
+        cwd=tmp_path,
+    )
+    result = train_model(
+        ModelRequest(DENSE, shard_optimizer=True),
+        num_workers=64,
+        plan=tmp_path / "plan.json",
+        steps=2,
+        rehearse=True,
+    )
     assert not any("planned again" in warning for warning in result.warnings)
     assert (result.num_workers, result.batch_size, result.verified) == (64, 64 * 2048, True)
-    assert [peak.device for peak in result.measurements] == ["worker:0/GPU:0", "worker:1/GPU:0"]
-    assert any("2 stood for all" in warning for warning in result.warnings)
+    assert [peak.device for peak in result.measurements] == ["GPU:0"]
+    assert any("one stood for all" in warning for warning in result.warnings)
     assert "dry-card" not in Path("/proc/self/maps").read_text() + "".join(os.environ.values())
 
 

@@ -19,7 +19,6 @@ from memplan.analyze.plans.plan import Plans
 from memplan.analyze.search.goal import Goal
 from memplan.analyze.simulate.predictor import Predictor
 from memplan.load.capture.program import Program, _plain_step
-from memplan.load.model import update
 from memplan.load.model.conventions import Conventions, conventions
 from memplan.progress import Progress
 
@@ -28,7 +27,7 @@ def fill_autographs_cache():
     as_called = ProgramContext(ConversionOptions(recursive=True, optional_features=None).call_options())
     functions = [_plain_step, Program.gradients, Program.apply, Program.on_every_clone, Conventions.losses]
     functions += [conventions, inspect.getclosurevars(conventions).nonlocals["dispatch"]]
-    for function in (*functions, update.Update.prepare, update._summed):
+    for function in functions:
         _convert_actual(function, as_called)
 
 

@@ -28,6 +28,7 @@ class Update:
     def logged_names(self) -> tuple[str, ...]:
         return () if self.clip_norm is None else ("gradient_norm",)
 
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def prepare(
         self, model: Any, gradients: Sequence[Any], shared: Collection[int] = ()
     ) -> tuple[Sequence[Any], dict[str, Any]]:

@@ -22,6 +22,7 @@ def give_replicas_own_seeds(model: Any, first_replica: int) -> None:
                     part.assign(own, read_value=False)
 
 
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def use_own_graph_seed() -> None:
     """Does the same for TensorFlow's own random ops, in the replica that is being traced."""
     graph = tf.compat.v1.get_default_graph()

@@ -85,6 +85,7 @@ class Sharding:
         optimizer = self._optimizer
         return bool(optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue)
 
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def scattered(self, gradients: Sequence[Any], weights: Sequence[Any]) -> list[Any]:
         """Sums the dense gradients that have shards, so that they can be freed, and leaves the others."""
         is_due = [

@@ -79,9 +79,10 @@ def process_memory(graph: Graph, devices: Sequence[str]) -> ProcessMemory:
     return replace(memory, device=device, external_bytes=0 if is_negligible else memory.external_bytes)
 
 
-def inputs_bytes(graph: Graph) -> int:
-    """Counts the batch of all clones."""
-    return sum(tensor.data_bytes for tensor in graph.tensors if tensor.resident is Category.INPUTS)
+def inputs_bytes(graph: Graph, clone: int | None = None) -> int:
+    """Counts the batch of one clone, or of all."""
+    inputs = (tensor for tensor in graph.tensors if tensor.resident is Category.INPUTS)
+    return sum(tensor.data_bytes for tensor in inputs if clone in (None, graph.ops[tensor.producer].clone))
 
 
 def is_counted(name: str) -> bool:

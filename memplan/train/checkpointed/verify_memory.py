@@ -8,7 +8,6 @@ import keras
 import tensorflow as tf
 
 from memplan import runtime
-from memplan.analyze.graph.records import Category
 from memplan.analyze.plans.shared_heap import rises_above_held, uncut_bytes
 from memplan.analyze.simulate.predictor import Peak
 from memplan.errors import InputError
@@ -104,10 +103,9 @@ class VerifyMemory(keras.callbacks.Callback, CallbackHooks):  # type: ignore[mis
         rises = rises_above_held(planned.pipeline.predictor, planned.chosen.plan)
         slack_bytes = _uncut_bytes(planned)
         planned.layout.prepare()
-        held_bytes, graph = _held_bytes(planned), planned.pipeline.graph
-        fed = {graph.ops[each.producer].clone for each in graph.tensors if each.resident is Category.INPUTS}
-        for clone in fed:
-            held_bytes[clone] += _upload_bytes(planned, batch)
+        held_bytes = [
+            held + _upload_bytes(planned, batch, at) for at, held in enumerate(_held_bytes(planned))
+        ]
         logs: list[Any] = []
         meter = PeakMeter(planned.devices, planned.pipeline.graph)
         peaks_bytes = meter.run(
@@ -153,14 +151,16 @@ def _held_bytes(planned: PlannedStep) -> list[int]:
     return [steady_bytes(device, _QUIET_SECONDS) for device in planned.devices]
 
 
-def _upload_bytes(planned: PlannedStep, batch: Any) -> int:
+def _upload_bytes(planned: PlannedStep, batch: Any, clone: int) -> int:
     """Counts the bytes of the batch that the step itself copies to the GPU. int32 stays on the host."""
     if not planned.memory.device.is_gpu:
         return 0
     tensors = (part for part in tf.nest.flatten(batch) if isinstance(part, tf.Tensor))
     copied = (t for t in tensors if "CPU" in t.backing_device and t.dtype not in (tf.int32, tf.string))
     size_bytes: int = sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in copied)
-    return min(size_bytes, inputs_bytes(planned.pipeline.graph))  # only one micro-batch is there at a time
+    graph = planned.pipeline.graph
+    most_bytes = inputs_bytes(graph, clone if graph.split_devices else None)
+    return min(size_bytes, most_bytes)  # only one micro-batch is there at a time
 
 
 def _uncut_bytes(planned: PlannedStep) -> int:
