@@ -49,14 +49,15 @@ def state_bytes(result):
 @pytest.mark.every_version
 def test_clones_clip_scale_and_accumulate_as_without_shards(start):
     """The loss scale starts so high that the first updates are skipped."""
-    flags = "--num-clones", 2, "--steps", 5, "--clip-norm", 0.3, "--accumulate", 2
-    flags += "--precision", "mixed_float16", "--loss-scale", 2**21
+    flags = "--num-clones", 2, "--steps", 6, "--clip-norm", 0.3, "--accumulate", 2
+    flags += "--precision", "mixed_float16", "--loss-scale", 2**22
     whole, sharded = (
         each.result() for each in [start(*RUN, *flags, *x) for x in ((), ["--shard-optimizer"])]
     )
-    assert whole["gradient_norms"][0] is None and whole["gradient_norms"][-1] > 0.3
+    norms, sharded_norms = (np.array(each["gradient_norms"], float) for each in (whole, sharded))
+    assert np.isnan(norms[0]) and np.nanmax(norms) > 0.3
+    np.testing.assert_allclose(sharded_norms, norms, rtol=1e-4)
     assert sharded["losses"] == pytest.approx(whole["losses"], rel=1e-5)
-    assert sharded["gradient_norms"][-1] == pytest.approx(whole["gradient_norms"][-1], rel=1e-4)
     assert state_bytes(sharded) == pytest.approx(state_bytes(whole) / 2, rel=0.1)
     assert [each["kind"] for each in sharded["plans"][-1]["transforms"]][-1] == "sharded_optimizer"
 
