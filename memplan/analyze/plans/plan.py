@@ -1,5 +1,6 @@
 """Ways to run a step, each validated and predicted: unaided, from a list of nodes, or from a search."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +19,7 @@ from memplan.analyze.search.goal import Goal
 from memplan.analyze.search.late_updates import with_late_updates
 from memplan.analyze.search.planner import Planner, Trial
 from memplan.analyze.search.rules import RULES
+from memplan.analyze.search.whole_curve import pareto_front
 from memplan.analyze.simulate.executor import orders_with_whole_sums, unpinned_orders
 from memplan.analyze.simulate.predictor import Prediction, Predictor
 from memplan.progress import Progress
@@ -76,6 +78,7 @@ class Plans:
         self.predictor = predictor
         self.graph = predictor.graph
         self.limit_bytes = limit_bytes
+        self._for_any_goal: Search | None = None
 
     @cached_property
     def planner(self) -> Planner:
@@ -138,8 +141,8 @@ class Plans:
     ) -> Suggestion:
         if exact:
             check_solvable(self.planner)
-        search = self._start_search(goal, time_limit_seconds, progress, leave_time=exact)
-        search.refine()
+        started = time.monotonic()
+        search = self._whole_search(goal, time_limit_seconds, progress, leave_time=exact)
         best, gap = search.best, None
         if exact or (time_limit_seconds is None and is_quick_to_solve(self.planner)):
             progress.stage("Solving exactly")
@@ -147,8 +150,7 @@ class Plans:
                 time_limit_seconds - search.effort.elapsed_seconds, 0.01
             )
             best, gap = improve_exactly(self.planner, goal, best, left_seconds)
-            search.trials.append(best)
-        seconds = search.effort.elapsed_seconds
+        seconds = min(search.effort.elapsed_seconds, time.monotonic() - started)
 
         node_list = self._from_trial("node list", search.best_list)
         if self.graph.names.in_file:  # the names that people get may keep other tensors than the search did
@@ -157,7 +159,10 @@ class Plans:
             node_list = replace(self.baseline, name=node_list.name, checkpoint_nodes=[NO_NODES])
         searched = replace(self._from_trial("full plan", best), optimality_gap=gap)
         full = self._or_unaided(searched, goal)
-        curve = [self._from_trial("", trial).curve_point() for trial in _thinned(search.front(), best)]
+        curve = [
+            self._from_trial("", trial).curve_point()
+            for trial in _thinned(pareto_front([*search.front(), best]), best)
+        ]
         if full is not searched:  # it reruns nothing, so no larger point is worth having
             point = full.curve_point()
             curve = [*(each for each in curve if each.required_bytes < point.required_bytes), point]
@@ -215,6 +220,17 @@ class Plans:
         lists = {"collection": self.graph.names.collection, REFERENCE: self.graph.names.reference_nodes}
         usable = (name for name in RULES if lists.get(name, True))
         return {name: RULES[name](self.graph, self.planner.problem) for name in usable}
+
+    def _whole_search(
+        self, goal: Goal, time_limit_seconds: float | None, progress: Progress, leave_time: bool = False
+    ) -> Search:
+        if time_limit_seconds is None and self._for_any_goal is not None:
+            self._for_any_goal.aim_at(goal)
+            return self._for_any_goal
+        search = self._start_search(goal, time_limit_seconds, progress, leave_time)
+        search.refine()
+        self._for_any_goal = search if search.is_for_any_goal else self._for_any_goal
+        return search
 
     def _start_search(
         self, goal: Goal, time_limit_seconds: float | None, progress: Progress, leave_time: bool = False

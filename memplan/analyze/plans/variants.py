@@ -18,7 +18,7 @@ from memplan.progress import Progress
 
 # A step with no larger tensor gains little, and smaller slices leave a card idle.
 LEAST_WHOLE_ELEMENTS, LEAST_SLICE_ELEMENTS = 1 << 23, 1 << 20
-_LEAST_SAVED_BYTES = 8 << 20, 32 << 20  # in all loops: where a budget is missed, and otherwise
+_LEAST_SAVED_BYTES = 8 << 20, 32 << 20  # in all loops: where less memory is asked for, and otherwise
 _CHEAP_OVERHEAD = 0.1  # a plan that meets its budget with less is not worth another search
 _NEGLIGIBLE_OVERHEAD = 0.02
 _ROOM_BYTES_PER_ELEMENT = 64  # a slice has several tensors at once, and shares the room with what is kept
@@ -123,7 +123,7 @@ class PlansWithVariants(Plans):
         """Tries to rerun loops, and then slices on top of the better of the two."""
         if _is_cheap(whole, goal):
             return whole
-        best, is_needed = whole, goal.budget_bytes is not None and not _meets(whole, goal)
+        best, is_needed = whole, not _meets(whole, goal)
         for plans in self._with_loops_rerun(goal, is_needed):
             best = self._better(best, search(plans), goal)
             if _meets(best, goal):

@@ -1,8 +1,9 @@
 """Finds the plan that best meets a goal.
 
-A sweep down through all budgets gives the curve and a start. Annealing then lowers the cost near the
-goal. Last, small changes are judged one by one on the allocator replay, which alone sees fragmentation.
-The search steers by screened trials, and confirms those that it returns.
+A sweep down through all budgets gives a coarse curve and a start. By default `whole_curve` then refines all
+of it. Against a clock, and for a cost graph, annealing lowers the cost near the goal alone, and small changes
+are judged one by one on the allocator replay. The search steers by screened trials, and confirms those that
+it returns.
 """
 
 import math
@@ -13,17 +14,20 @@ from functools import partial
 
 import numpy as np
 
+from memplan.analyze.search import whole_curve
 from memplan.analyze.search.anneal import Annealer, Chain, Point
 from memplan.analyze.search.effort import Effort
 from memplan.analyze.search.goal import Goal
 from memplan.analyze.search.node_lists import ListAnnealer, keeping, kept_by
 from memplan.analyze.search.planner import Planner, Trial
+from memplan.analyze.search.whole_curve import pareto_front, smallest
 
 # Temperatures are in typical costs of one op.
-_HOT, _WARM, _COLD = 0.1, 0.02, 0.002
+_HOT, _WARM, _MILD, _COLD = 0.1, 0.02, 0.01, 0.002
 _REHEATS = (4.0, 2.0, 1.0, 0.5, 0.2)
 _FEW_NODES = 40
 _MANY_NODES = 1000  # beyond them, a round grows with the square root
+_MOST_NODES_ONE_BY_ONE = 4000  # beyond them, blocks that repeat are searched once
 _FEW_INNER_EVENTS = 4000
 _SWEEP_FACTOR = 0.92  # from one budget to the next
 _PATIENCE = 8  # rounds over a budget before it counts as out of reach
@@ -33,14 +37,6 @@ _OUT_OF_REACH = 0.8  # of the lowest peak so far
 
 def _lists(trials: list[Trial]) -> list[Trial]:
     return [trial for trial in trials if trial.point.kept is not None]
-
-
-def _front(trials: list[Trial]) -> list[Trial]:
-    front: list[Trial] = []
-    for trial in sorted(trials, key=lambda trial: (trial.required_bytes, trial.compute_overhead)):
-        if not front or trial.compute_overhead < front[-1].compute_overhead:
-            front.append(trial)
-    return front
 
 
 class Search:
@@ -61,12 +57,27 @@ class Search:
         self._moves = max(12 * min(count, math.isqrt(_MANY_NODES * count)), 4000)  # in a round
         # Every round ends with a replay, which long loops make slow.
         share = max(min(_FEW_INNER_EVENTS / (planner.predictor.inner_event_count + 1), 1), 1 / 8)
-        self._cooling_rounds, self._polishing_rounds = int(64 * share), int(160 * share)
         self.effort = effort
         self._judged: dict[int, Trial] = {}  # by position in `trials`
         self.trials = [planner.screen(point) for point in (planner.keeping_all(), *known_lists)]
+        self._start, self._is_by_block = self.trials[0].point, False  # where the sweep and the glides begin
         if planner.problem.nodes and not (until_met and self._is_met_by(self.trials[0])):
+            is_large = count > _MOST_NODES_ONE_BY_ONE
+            if is_large and (by_block := whole_curve.block_by_block(planner, effort.rounds(200, 0.15))):
+                self.trials += by_block
+                # Above their lowest peak, these lists leave little to gain.
+                self._start, self._is_by_block = smallest(by_block).point, True
+                share *= _MOST_NODES_ONE_BY_ONE / count
             self.trials += self._sweep(effort.rounds(400, 0.3), until_met)
+        self._cooling_rounds, self._polishing_rounds = int(64 * share) + 1, int(160 * share) + 1
+
+    def aim_at(self, goal: Goal) -> None:
+        self._goal = goal
+
+    @property
+    def is_for_any_goal(self) -> bool:
+        """Whether `refine` does the same for every goal."""
+        return not (self.effort.has_limit or self._planner.predictor.graph.backend.is_cost_graph)
 
     @property
     def best(self) -> Trial:
@@ -79,7 +90,7 @@ class Search:
 
     def front(self) -> list[Trial]:
         """Returns the Pareto front of memory and compute, by rising memory."""
-        return self._confirmed(_front)
+        return self._confirmed(pareto_front)
 
     def _confirmed(self, choose: Callable[[list[Trial]], list[Trial]]) -> list[Trial]:
         """Judges the chosen trials until all are confirmed. The others can only turn out worse."""
@@ -104,6 +115,9 @@ class Search:
 
     def refine(self) -> None:
         goal = self._goal
+        if self._planner.problem.nodes and self.is_for_any_goal:
+            self._trace_whole_curve()
+            return
         if not self._planner.problem.nodes or (goal.budget_bytes and self._is_met_by(self.trials[0])):
             return
         if goal.budget_bytes and goal.is_met(self.best):
@@ -114,6 +128,35 @@ class Search:
         reached_bytes = max(self._favorite.required_bytes, goal.budget_bytes or 0)
         self._cooling_rounds //= 3  # it starts close to its end
         self._pursue(Goal(reached_bytes, goal.max_overhead), polishes=1, until_share=1.0)
+
+    def _trace_whole_curve(self) -> None:
+        planner, moves, rounds = self._planner, self._moves, self.effort.rounds
+        top, final_goal, self._goal = self._start, self._goal, Goal()
+        glides, polishes = 3 * self._cooling_rounds // 2, self._polishing_rounds
+        self._polishing_rounds = polishes // 2 + 1
+
+        def lowest() -> list[Trial]:
+            found = self._refine_plan(0.5)
+            start = smallest([*self.trials, *found])
+            return [*found, *whole_curve.defragment(planner, start, moves, rounds(polishes // 2 + 1, 0.65))]
+
+        def glide(start: Point, end: Point, temperature: float, until_share: float) -> list[Trial]:
+            return whole_curve.glide(planner, start, end, temperature, moves, rounds(glides, until_share))
+
+        def lists_or_glide() -> list[Trial]:
+            if self._is_by_block:
+                return glide(top, self._favorite.point, _MILD, 0.85)
+            front, count = pareto_front(self.trials), self._cooling_rounds
+            return whole_curve.lists_along(planner, front, min(moves // 32, 300), rounds(count, 0.85))
+
+        if len(planner.problem.nodes) <= _FEW_NODES:
+            self._in_parallel(*(partial(self._reheat, seed, 0.4) for seed in (7, 8)))
+        self._in_parallel(lowest, lambda: glide(top, self._favorite.point, _COLD, 0.65))
+        self._in_parallel(
+            lambda: [*lists_or_glide(), *self._polish(3, 1.0)],
+            lambda: [*glide(self._favorite.point, top, _MILD, 0.85), *self._polish(4, 1.0)],
+        )
+        self._goal = final_goal
 
     def _pursue(self, goal: Goal, polishes: int, until_share: float) -> None:
         final_goal, self._goal = self._goal, goal
@@ -142,10 +185,10 @@ class Search:
 
     def _sweep(self, rounds: Iterator[float], until_met: bool) -> list[Trial]:
         """Lowers the budget each time that the chain nears it, until the peak stops falling."""
-        planner, plain = self._planner, self.trials[0].point
-        chain = Annealer(planner.problem, planner.tables, plain, seed=0)
+        planner, start = self._planner, self._start
+        chain = Annealer(planner.problem, planner.tables, start, seed=0)
         trials = []
-        budget_bytes = lowest_bytes = plain.peak_bytes
+        budget_bytes = lowest_bytes = start.peak_bytes
         stalled = 0
         for _ in rounds:
             point = chain.run(budget_bytes, _WARM, self._moves) or chain.current
@@ -178,7 +221,7 @@ class Search:
 
     def _refine_list(self, until_share: float) -> list[Trial]:
         planner = self._planner
-        schedules = (trial.point.schedule for trial in _front(self.trials))
+        schedules = (trial.point.schedule for trial in pareto_front(self.trials))
         starts = [keeping(planner.tables, kept_by(planner.problem, schedule)) for schedule in schedules]
         start = min([*_lists(self.trials), *map(planner.screen, starts)], key=self._goal.rank)
         chain = ListAnnealer(planner.problem, planner.tables, start.point, seed=2)

@@ -23,6 +23,10 @@ class Effort:
         return Effort(self._limit_seconds, self._progress)
 
     @property
+    def has_limit(self) -> bool:
+        return self._limit_seconds is not None
+
+    @property
     def elapsed_seconds(self) -> float:
         return time.monotonic() - self._started
 

@@ -14,8 +14,10 @@ from memplan.analyze.jit import jit
 from memplan.analyze.search.anneal import Chain, Point, walk_back
 from memplan.analyze.search.problem import Problem, Schedule
 from memplan.analyze.search.slots import INPUTS, READERS, Tables, compiled, neighbors
+from memplan.analyze.simulate.simulator import Integers
 
 Kept = NDArray[np.bool_]  # by node
+_SIDES: tuple[Any, ...] = "left", "right"
 
 
 def droppable(tables: Tables) -> Kept:
@@ -27,6 +29,14 @@ def keeping(tables: Tables, nodes: Iterable[int]) -> Point:
     kept = ~droppable(tables)
     kept[list(nodes)] = True
     return _point(tables, kept)
+
+
+def spliced(tables: Tables, first: Point, second: Point, share: float) -> Point:
+    """Keeps what `first` does in this share of the forward pass, and what `second` does after it."""
+    assert first.kept is not None and second.kept is not None
+    choices = np.flatnonzero(droppable(tables))
+    end = choices[int(share * (len(choices) - 1))]
+    return _point(tables, np.concatenate([first.kept[:end], second.kept[end:]]))
 
 
 def kept_by(problem: Problem, schedule: Schedule) -> list[int]:
@@ -54,14 +64,22 @@ def _scratch(tables: Tables) -> Any:
 class ListAnnealer(Chain):
     """Anneals the list. Each move costs a pass over the whole schedule."""
 
+    groups: Integers | None = None  # by node: those of one group are kept or dropped together
+
     def _walk(self, budget_bytes: int, temperature: float, cost_per_byte: float, moves: int) -> Any:
         assert self.current.kept is not None
         kept, best = self.current.kept.copy(), self.current.kept.copy()
         choices = np.flatnonzero(droppable(self._tables))
+        groups = np.arange(len(kept)) if self.groups is None else self.groups
+        if self.groups is not None:  # the middle one stands for its group, since it has typical neighbors
+            members = (choices[groups[choices] == group] for group in np.unique(groups[choices]))
+            choices = np.array(sorted(each[len(each) // 2] for each in members), np.int64)
+        by_group = np.argsort(groups, kind="stable")
+        twins = np.stack([by_group, *(np.searchsorted(groups[by_group], groups, side) for side in _SIDES)])
         draws = self._random.random((moves if len(choices) else 0, 4))
         work = np.empty(2 * len(kept), np.int64), _scratch(self._tables)
         share_within = _anneal(
-            self._tables, kept, best, choices, draws, budget_bytes, temperature, cost_per_byte, *work
+            self._tables, kept, best, choices, twins, draws, budget_bytes, temperature, cost_per_byte, *work
         )
         return _point(self._tables, kept), _point(self._tables, best) if share_within else None, share_within
 
@@ -98,12 +116,20 @@ def _evaluate(tables: Tables, kept: Kept, budget_bytes: int, schedule: Schedule,
     return length, cost, peak_bytes, excess_bytes
 
 
+@compiled
+def _set_with_twins(kept: Kept, twins: Any, node: int, is_kept: bool) -> None:
+    """`twins` has the nodes in the order of their groups, and for each node where its group starts and ends."""
+    for position in range(twins[1, node], twins[2, node]):
+        kept[twins[0, position]] = is_kept
+
+
 @jit
 def _anneal(
     tables: Tables,
     kept: Kept,
     best: Kept,
     choices: Any,
+    twins: Any,
     draws: Any,
     budget_bytes: int,
     temperature: float,
@@ -129,14 +155,15 @@ def _anneal(
                 if tables.nodes[nearby].forward and tables.nodes[nearby].rerunnable:
                     other = nearby
         was_kept = kept[node], kept[other]
-        kept[other] = True
-        kept[node] = not was_kept[0]
+        _set_with_twins(kept, twins, other, True)
+        _set_with_twins(kept, twins, node, not was_kept[0])
 
         _, new_cost, _, new_excess = _evaluate(tables, kept, budget_bytes, schedule, scratch)
         if new_cost - cost + cost_per_byte * (new_excess - excess) <= -temperature * math.log(1 - chance):
             cost, excess = new_cost, new_excess
         else:
-            kept[node], kept[other] = was_kept
+            _set_with_twins(kept, twins, node, was_kept[0])
+            _set_with_twins(kept, twins, other, was_kept[1])
         if excess == 0:
             within += 1
             if cost < best_cost:
