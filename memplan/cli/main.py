@@ -102,7 +102,9 @@ def suggest(
     from memplan.cli import output
 
     output.check_paths(reports, *model.files(), flags.output)
-    with output.working(verbose, model.is_script, takes_stdout=as_json or nodes_only) as progress:
+    with output.working(
+        verbose, model.is_script, takes_stdout=as_json or nodes_only, searches=True
+    ) as progress:
         from memplan.commands import suggest_plan
 
         keywords |= {"with_levers": not no_levers, "min_devices": min_devices, "use_cache": not no_cache}
@@ -150,7 +152,7 @@ def train(
         with contextlib.suppress(OSError):  # the check then says what is wrong
             logdir.mkdir(parents=True, exist_ok=True)
     output.check_paths(reports, *model.files(), flags.plan, flags.data, run.export)
-    with output.working(verbose, model.is_script, takes_stdout=as_json) as progress:
+    with output.working(verbose, model.is_script, takes_stdout=as_json, searches=True) as progress:
         from memplan.commands import train_model
 
         result = train_model(request, command_line=["memplan", *context.obj], progress=progress, **keywords)

@@ -52,11 +52,17 @@ def _stdout_sent_to_stderr() -> Iterator[None]:
 
 
 @contextmanager
-def working(verbose: bool, is_script: bool = False, takes_stdout: bool = True) -> Iterator[Progress]:
+def working(
+    verbose: bool, is_script: bool = False, takes_stdout: bool = True, searches: bool = False
+) -> Iterator[Progress]:
     """Surrounds a command's slow part. A script keeps standard output, unless a program will read that."""
     from memplan.runtime import set_verbose
 
     set_verbose(verbose)
+    if searches:
+        from memplan.analyze.search import precompile
+
+        precompile.start()
     # Descriptor 2 is redirected while TensorFlow starts, so the display writes to a duplicate.
     with (
         os.fdopen(os.dup(_STDERR_FD), "w", encoding=sys.stderr.encoding, errors="backslashreplace") as stderr,

@@ -1,6 +1,7 @@
 """Progress on standard error: live on a terminal, and a few plain lines in a log."""
 
 import math
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from memplan.report.page import Page
 from memplan.result import FineTuning, Measurement, Validation
 from memplan.sizes import format_size
 
+QUIET_STAGE_SECONDS = 5.0
 _LOG_LINES_PER_RUN = 10
 _LONGEST_LOG_SILENCE_SECONDS = 60
 
@@ -25,6 +27,26 @@ class LogDisplay(Progress):
     def __init__(self, console: Console) -> None:
         self._page = Page(console)
         self._last_line_at = -math.inf
+        self._search_line_at = time.monotonic()
+        self._timer: threading.Timer | None = None
+
+    def stage(self, description: str) -> None:
+        """Names only a stage that lasts, so that a quick command leaves a short log."""
+        self.end_stage()
+        self._search_line_at = time.monotonic()
+        self._timer = threading.Timer(QUIET_STAGE_SECONDS, self._page.say, [f"{description}..."])
+        self._timer.daemon = True
+        self._timer.start()
+
+    def end_stage(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def search(self, done_share: float) -> None:
+        self.end_stage()
+        if time.monotonic() - self._search_line_at > 2 * QUIET_STAGE_SECONDS:
+            self._search_line_at = time.monotonic()
+            self._page.say(f"Searching for a plan: {done_share:.0%}")
 
     def estimated(self, description: str) -> None:
         self._page.say(description)
@@ -45,6 +67,7 @@ class LogDisplay(Progress):
         note: str = "",
         is_logged: bool | None = None,
     ) -> None:
+        self.end_stage()
         status = f"step {done}{f'/{total}' if total else ''}  loss {loss:.4g}"
         status += f"  {examples_per_second:.1f} examples/s  peak {format_size(peak_bytes)}"
         is_due = self._show(done, total, status)
@@ -100,7 +123,11 @@ class LiveDisplay(LogDisplay):
 def progress_display(console: Console, starts_hidden: bool = False) -> Iterator[Progress]:
     """With `starts_hidden` it leaves the terminal to a script, until the first stage."""
     if not (console.is_interactive and console.file.isatty()):
-        yield LogDisplay(console)
+        log = LogDisplay(console)
+        try:
+            yield log
+        finally:
+            log.end_stage()
         return
     # Capturing sys.stderr would bring back the start-up noise that is being hidden.
     live = Live(console=console, transient=True, refresh_per_second=8, redirect_stderr=False)

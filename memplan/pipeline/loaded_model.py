@@ -26,6 +26,7 @@ from memplan.load.model.conventions import conventions
 from memplan.load.model.own_step.optimizers import other_optimizers
 from memplan.load.model.precision import default_policy
 from memplan.load.model.setup_code import run_setup_code
+from memplan.load.model.size_limit import counting_weights
 from memplan.load.model.update import NoGradientError
 from memplan.load.model.weightless import ValuesNeeded, Weightless
 from memplan.load.private.devices import move_constants
@@ -81,7 +82,14 @@ class LoadedModel:
                 keras.utils.clear_session(free_memory=False)
             keras.utils.set_random_seed(seed)
             moving = contextlib.nullcontext() if state is None else state.as_it_is_made()
-            with self._strategy.scope(), surroundings, self._values(), self._sharding(), moving:
+            with (
+                self._strategy.scope(),
+                surroundings,
+                self._values(),
+                self._sharding(),
+                moving,
+                counting_weights(),
+            ):
                 return load_workload(request, on_one_gpu=is_gpu and self._topology == Topology())
 
         warnings: list[str] = []

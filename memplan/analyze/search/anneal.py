@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -174,3 +175,9 @@ def _anneal(
         undo(state)
     update_tree(state)
     return within / (moves + 1)
+
+
+def cache_folder() -> Path | None:
+    """Returns where Numba keeps the compiled annealer."""
+    folder = cast(Any, _anneal).stats.cache_path
+    return None if folder is None else Path(folder)

@@ -118,7 +118,7 @@ def _evaluate(tables: Tables, kept: Kept, budget_bytes: int, schedule: Schedule,
 
 @compiled
 def _set_with_twins(kept: Kept, twins: Any, node: int, is_kept: bool) -> None:
-    """`twins` has the nodes in the order of their groups, and for each node where its group starts and ends."""
+    """`twins` has the nodes sorted by group, and for each node where its group starts and ends."""
     for position in range(twins[1, node], twins[2, node]):
         kept[twins[0, position]] = is_kept
 

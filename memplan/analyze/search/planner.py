@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from memplan.analyze.search.anneal import Annealer, Point
+from memplan.analyze.search import precompile
+from memplan.analyze.search.anneal import Point
 from memplan.analyze.search.coarsen import Buffers, coarsen
 from memplan.analyze.search.expand import expand, prepare_expansion
-from memplan.analyze.search.node_lists import ListAnnealer, keeping, kept_by
+from memplan.analyze.search.node_lists import keeping, kept_by
 from memplan.analyze.search.problem import Schedule
 from memplan.analyze.search.slots import tabulate
 from memplan.analyze.simulate.predictor import Predictor
@@ -41,13 +42,8 @@ class Planner:
 
     def compile(self) -> None:
         """Runs each compiled function once, so that no search's clock counts the compiling."""
-        plain = self.keeping_all()
-        self.screen(plain)
-        if self.problem.nodes:
-            for chain in (Annealer, ListAnnealer):
-                chain(self.problem, self.tables, plain, seed=0).run(
-                    plain.peak_bytes, temperature=1.0, moves=1
-                )
+        self.screen(self.keeping_all())
+        precompile.finish()
 
     def order(self, point: Point) -> Integers:
         return self.expand(point.schedule)

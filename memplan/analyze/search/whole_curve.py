@@ -58,7 +58,7 @@ def lists_along(planner: Planner, front: Sequence[Trial], moves: int, rounds: It
 
 
 def defragment(planner: Planner, start: Trial, moves: int, rounds: Iterator[float]) -> list[Trial]:
-    """Walks among the plans that require no more than the start, some of which pack better at a higher peak."""
+    """Walks among the plans that require no more than the start. Some pack better at a higher peak."""
     random, trials = np.random.default_rng(5), [start]
     chain = Annealer(planner.problem, planner.tables, start.point, seed=5, is_strict=True)
     for _ in rounds:

@@ -23,6 +23,7 @@ from memplan.load.graphdef.nodes import add_node, data_inputs, producer_name
 from memplan.load.graphdef.placement import lower_where_clones_meet, lower_where_the_host_is_needed
 from memplan.load.graphdef.provenance import Provenance
 from memplan.load.graphdef.traced import TracedStep, from_function
+from memplan.load.model.size_limit import check_ops
 from memplan.load.private import graphs as private_graphs
 from memplan.load.private import xla as private_xla
 from memplan.step import Shapes, Step
@@ -46,6 +47,7 @@ def capture_step(
     `input_shapes`, and its GraphDef runs any. `seen_shapes` are smaller ones that the step is known to take,
     and make its plan cover all below the largest. With `shares_plan`, all workers will run one order.
     """
+    check_ops(function.graph)
     slot_ids = {id(handle) for handle in slot_handles}
     slots = {inner.op.name for outer, inner in function.graph.captures if id(outer) in slot_ids}
     traced, xla = from_function(function), private_xla.is_compiled(function)

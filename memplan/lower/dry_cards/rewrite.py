@@ -275,7 +275,8 @@ def _skip_exchange(values: HostValues, node: Any, graph: Graph) -> None:
         shape = None if op is None else graph.tensors[graph.ops[op].inputs[0]].shape
         if not shape:
             raise InputError(
-                f"A dry card cannot stand in for {node.name}, whose shape is not known. Use TensorFlow 2.21 or later, and fewer cards."
+                f"A dry card cannot stand in for {node.name}, whose shape is not known. "
+                "Use TensorFlow 2.21 or later, and fewer cards."
             )
         multiples = [graph.batch.topology.num_replicas, *[1] * (len(shape) - 1)]
         node.op, node.input[:] = "Tile", [value, values.constant(multiples, tf.int32), *waits]

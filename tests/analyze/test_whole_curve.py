@@ -1,0 +1,60 @@
+"""All budgets pick from one curve, and blocks that repeat are searched once."""
+
+import re
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+from step_graphs import training_step
+
+from memplan.analyze.devices.device import find_device
+from memplan.analyze.plans.plan import Plans
+from memplan.analyze.search import best_plan
+from memplan.analyze.search.blocks import twin_groups
+from memplan.analyze.search.goal import Goal
+from memplan.analyze.simulate.predictor import Predictor
+from memplan.progress import Progress
+
+pytestmark = pytest.mark.usefixtures("short_searches")
+
+
+def fresh_plans(graph):
+    return Plans(Predictor(graph, find_device("t4")))
+
+
+def suggest(graph, budget_bytes):
+    return fresh_plans(graph).suggest(Goal(budget_bytes), None, Progress())
+
+
+def test_min_is_the_least_of_any_budget_and_a_larger_budget_is_never_slower():
+    graph = training_step()
+    smallest = suggest(graph, None)
+    low_bytes, high_bytes = smallest.curve[0].required_bytes, smallest.curve[-1].required_bytes
+    budgets_bytes = range(low_bytes - (2 << 20), high_bytes, 3 << 20)
+    found = [suggest(graph, each).full.prediction for each in budgets_bytes]
+    assert min(each.required_bytes for each in found) == smallest.full.prediction.required_bytes
+    assert all(tight.compute_overhead >= loose.compute_overhead for tight, loose in pairwise(found))
+    assert found[0].compute_overhead > found[-1].compute_overhead
+    for point in smallest.curve:
+        assert suggest(graph, point.required_bytes).full.curve_point() == point
+
+
+def test_a_deep_step_gets_one_list_for_its_blocks_and_nearly_as_cheap_a_plan(monkeypatch):
+    graph = in_blocks(training_step(depth=96))
+    planner = fresh_plans(graph).planner
+    assert len(set(twin_groups(graph, planner.problem).tolist())) < len(planner.problem.nodes) / 10
+    budget_bytes = fresh_plans(graph).baseline.prediction.required_bytes * 2 // 3
+    one_by_one = suggest(graph, budget_bytes).full.prediction
+    monkeypatch.setattr(best_plan, "_MOST_NODES_ONE_BY_ONE", 100)
+    by_block = suggest(graph, budget_bytes).full.prediction
+    assert by_block.order.tolist() != one_by_one.order.tolist()
+    assert by_block.required_bytes <= budget_bytes
+    assert by_block.compute_overhead < one_by_one.compute_overhead + 0.03
+
+
+def in_blocks(graph):
+    """Names each op as in a layer, such as `layer12/dz`."""
+    names = (re.sub(r"(\D+)(\d+)", r"layer\2/\1", op.name) for op in graph.ops)
+    return replace(
+        graph, ops=tuple(replace(op, name=name) for op, name in zip(graph.ops, names, strict=True))
+    )
