@@ -80,6 +80,7 @@ class CurvePoint(BaseModel):
     predicted_peak_bytes: int
     compute_overhead: float
     checkpoint_nodes: list[str] = []  # the tensors that this plan keeps
+    flags: list[str] | None = None  # with which `train` runs this very plan; None where no flags repeat it
 
 
 class MaxBatch(BaseModel):
@@ -224,6 +225,8 @@ class PredictionPart(BaseModel):
 
     lower_bound: bool = False  # some memory is not counted, and a warning says which
     resident_bytes: int
+    card_bytes: int | None = None  # what TensorFlow's allocator gets of the card; None for a CPU
+    card_note: str = ""  # why that is less than the card has
     budget_bytes: int | None = None
     fits: bool | None = None
     plans: list[PlanReport]  # the baseline first; the plan recommended or run last

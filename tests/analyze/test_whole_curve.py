@@ -14,6 +14,7 @@ from memplan.analyze.search.blocks import twin_groups
 from memplan.analyze.search.goal import Goal
 from memplan.analyze.simulate.predictor import Predictor
 from memplan.progress import Progress
+from memplan.sizes import parse_size
 
 pytestmark = pytest.mark.usefixtures("short_searches")
 
@@ -36,7 +37,8 @@ def test_min_is_the_least_of_any_budget_and_a_larger_budget_is_never_slower():
     assert all(tight.compute_overhead >= loose.compute_overhead for tight, loose in pairwise(found))
     assert found[0].compute_overhead > found[-1].compute_overhead
     for point in smallest.curve:
-        assert suggest(graph, point.required_bytes).full.curve_point() == point
+        again = suggest(graph, parse_size(point.flags[1], "budget")).full.curve_point()
+        assert again.model_copy(update={"flags": point.flags}) == point
 
 
 def test_a_deep_step_gets_one_list_for_its_blocks_and_nearly_as_cheap_a_plan(monkeypatch):

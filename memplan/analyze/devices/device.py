@@ -160,6 +160,26 @@ def allocator_bytes(profile: Profile, unused_mib: int) -> int:
     return max(free_mib - reserve_mib, 1) * MIB
 
 
+def why_less_than_the_card(device: Device) -> str:
+    """Explains what stands between a card's size and what a step can have of it."""
+    profile = device.profile
+    if not (device.is_gpu and profile.total_mib):
+        return ""
+    idle_bytes = allocator_bytes(profile, profile.total_mib - profile.driver_mib)
+    reserve_bytes = (profile.total_mib - profile.driver_mib - profile.context_mib) * MIB - idle_bytes
+    parts = {
+        "the driver takes": profile.driver_mib * MIB,
+        "CUDA's context takes": profile.context_mib * MIB,
+        "TensorFlow leaves its libraries": reserve_bytes,
+        "a limit or other processes take": idle_bytes - device.memory_bytes,
+    }
+    taken = ", ".join(f"{who} {format_size(size)}" for who, size in parts.items() if size > 0)
+    return (
+        f"{device.name} offers {format_size(device.memory_bytes)} of the {format_size(profile.total_mib * MIB)} "
+        f"that nvidia-smi shows: {taken}."
+    )
+
+
 def host_memory_bytes() -> int:
     """Returns nine tenths of this machine's memory, since the system and Python need the rest."""
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * 9 // 10 // MIB * MIB

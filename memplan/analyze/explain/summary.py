@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Literal
 
+from memplan.analyze.devices.device import why_less_than_the_card
 from memplan.analyze.explain.breakdown import describe_plan
 from memplan.analyze.explain.charts import memory_timeline, peaks_by_batch
 from memplan.analyze.explain.layers import describe_layers
@@ -35,6 +36,7 @@ def build_result(
         reports[position].timeline = memory_timeline(graphs[position], plans[position].prediction)
     last = plans[-1].prediction
     is_scalable = plans[-1].is_pinned and graphs[-1] is graph  # another batch would get other slices
+    is_card = predictor.device.is_gpu and not graph.backend.is_cost_graph
     notices = dict.fromkeys(notice for plan in plans for notice in plan.notices)
     return Result(
         command=command,
@@ -53,6 +55,8 @@ def build_result(
         can_train=graph.model.can_train and not graph.backend.is_cost_graph,
         lower_bound=graph.caveats.is_lower_bound,
         resident_bytes=predictor.resident_bytes,
+        card_bytes=predictor.device.memory_bytes if is_card else None,
+        card_note=why_less_than_the_card(predictor.device) if is_card else "",
         budget_bytes=budget_bytes,
         fits=reports[-1].fits,
         plans=reports,

@@ -179,7 +179,10 @@ class CompiledPlans(Plans):
 
     def _curve(self) -> list[CurvePoint]:
         curve: list[CurvePoint] = []
-        points = (plan.curve_point() for plan in self._compiled.values())
+        points = [plan.curve_point() for plan in self._compiled.values()]
+        for plan, point in zip(self._compiled.values(), points, strict=True):
+            if plan.name in ("baseline", "node list"):  # no budget leads to the others for certain
+                point.flags = ["--checkpoint-nodes", ",".join(plan.checkpoint_nodes) or NO_NODES]
         for each in sorted(points, key=lambda point: (point.required_bytes, point.compute_overhead)):
             if not curve or each.compute_overhead < curve[-1].compute_overhead:
                 curve.append(each)

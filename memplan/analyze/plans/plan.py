@@ -24,6 +24,7 @@ from memplan.analyze.simulate.executor import orders_with_whole_sums, unpinned_o
 from memplan.analyze.simulate.predictor import Prediction, Predictor
 from memplan.progress import Progress
 from memplan.result import CurvePoint
+from memplan.sizes import size_argument
 
 NO_NODES, REFERENCE = "none", "reference"
 _CURVE_POINTS = 32
@@ -166,6 +167,9 @@ class Plans:
         if full is not searched:  # it reruns nothing, so no larger point is worth having
             point = full.curve_point()
             curve = [*(each for each in curve if each.required_bytes < point.required_bytes), point]
+        if search.is_for_any_goal:  # the curve is that of the step as it is
+            for point in curve:
+                point.flags = ["--budget", size_argument(point.required_bytes), "--no-split"]
         return Suggestion(
             rules=[
                 self._from_point(name, self.planner.keeping(ops), ops) for name, ops in self._rules.items()

@@ -83,7 +83,7 @@ class Program:
         model = self.workload.model
         gradients, logged = self.workload.update.prepare(model, gradients, self.shared)
         model.optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
-        return logged
+        return dict(logged)
 
     def on_every_clone(self, clone_step: Callable[..., Any], clone_batches: Sequence[Any]) -> Any:
         if self.topology.num_replicas == 1:
