@@ -13,6 +13,7 @@ from benchmarks.common import Case, mib
 from benchmarks.recompute_grad import block_outputs, recomputing_step, split_into_blocks
 from memplan.analyze.devices.device import find_device
 from memplan.analyze.devices.target import Target
+from memplan.analyze.explain.breakdown import describe_plan
 from memplan.analyze.plans.plan import Plan
 from memplan.analyze.search.goal import Goal
 from memplan.pipeline.loaded_model import LoadedModel
@@ -74,9 +75,8 @@ class Race:
         self.add_budget(f"plan for the peak of `{rule}`", budget_bytes, also_without_overlap=False)
 
     def _add_plan(self, name: str, plan: Plan) -> Entry:
-        self._entries[name] = Entry(
-            self._pipeline.running(plan).lower(plan), plan.prediction.compute_overhead
-        )
+        report = describe_plan(self._plans.predictor, plan, None)
+        self._entries[name] = Entry(self._pipeline.running(plan).lower(plan), report.extra_step_time)
         return self._entries[name]
 
     def scaled_peak_bytes(self, name: str, share: float) -> int:

@@ -15,6 +15,9 @@ class Progress:
     def estimated(self, description: str) -> None:
         """Gives the simulator's answer, before the wait for the compiler's."""
 
+    def answered(self, verdict: str) -> None:
+        """Gives the verdict, before the wait for the levers."""
+
     def started(self, step: int, fine_tuning: FineTuning | None) -> None:
         """Reports that the weights are in place, as they were after `step` steps."""
 

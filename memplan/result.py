@@ -44,6 +44,7 @@ class PlanReport(BaseModel):
     name: str
     checkpoint_nodes: list[str]
     compute_overhead: float  # 0.2 means 20% more step time
+    pinning_overhead: float = 0.0  # on top of that, where a fixed order leaves a CPU's cores idle
     tensor_peak_bytes: int
     predicted_peak_bytes: int
     predicted_range_bytes: tuple[int, int] | None = None  # where the graph leaves part of the peak open
@@ -64,6 +65,10 @@ class PlanReport(BaseModel):
     optimality_gap: float | None = None  # from the exact solver: how far the cost may be above its bound
     schedule: list[int | str] | None = None
     timeline: MemoryTimeline | None = None  # of a command's first and last plan
+
+    @property
+    def extra_step_time(self) -> float:
+        return (1 + self.compute_overhead) * (1 + self.pinning_overhead) - 1
 
 
 class Candidate(BaseModel):
@@ -111,6 +116,7 @@ class Lever(BaseModel):
     compute_overhead: float
     fits: bool
     note: str = ""  # what it changes about training
+    is_cheapest: bool = False  # of those that fit, it changes training the least
 
 
 class ServerReport(BaseModel):
@@ -309,6 +315,9 @@ class Result(CommandPart, TrainingPart, MeasurementPart, AdvicePart, PredictionP
         from memplan.report.notebook import mime_bundle
 
         return mime_bundle(self)
+
+    def card_holds(self, required_bytes: int) -> bool:
+        return self.card_bytes is None or required_bytes <= self.card_bytes
 
     @staticmethod
     def from_chief(text: str) -> "Result":

@@ -11,6 +11,7 @@ from memplan.errors import InputError, did_you_mean, some
 
 _CLONE_PREFIX = re.compile(r"^(?:(?:clone|tower|replica)_\d+/)+")
 _PORT = re.compile(r":\d+$")
+_LAYOUT = re.compile(r":N[CDHW]+$")
 _SHORTLIST_LENGTH = 40
 _MATCHES_SHOWN = 4
 
@@ -52,6 +53,7 @@ class _NameIndex:
                 if graph.backend.is_cost_graph:
                     self._op_by_id.setdefault(str(op.attrs["id"]), index)
         self._removed_paths = self._add_removed_ops()
+        self._op_by_alias = {_without_clone(name): op for op, name in reversed(graph.aliases.items())}
 
     def _add_removed_ops(self) -> set[str]:
         renamed, removed_paths = self._graph.names.renamed, set()
@@ -77,6 +79,9 @@ class _NameIndex:
     def resolve(self, name: str) -> list[int]:
         """Tries the most exact reading first: an op, a node id, a layer, a path's end, a scope."""
         path = _without_clone(_PORT.sub("", name)).strip("/")
+        if _LAYOUT.search(path):  # a graph without that transpose keeps the tensor as it is
+            op = self._op_by_alias.get(path)
+            return self.resolve(_LAYOUT.sub("", path)) if op is None else [op]
         exact = self._exact_op(name, path)
         if exact is not None:
             if not self._is_forward(exact):

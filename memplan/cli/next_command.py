@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from memplan.report.advice import cheapest_lever, smaller_batch_may_fit
 from memplan.result import Result
 from memplan.sizes import size_argument
 from memplan.workload import ModelRequest
@@ -45,15 +46,31 @@ def following(result: Result, arguments: Sequence[str], plan_flags: Flags) -> li
     is_script = result.script_arguments is not None
     if is_script and result.max_batch is not None:  # only its own arguments can give it that batch
         return None
-    if result.fits is not False:
+    required_bytes = result.plans[-1].required_bytes
+    if result.fits is not False and result.card_holds(required_bytes):
         can_train = (
             result.command != "train" and result.can_train and (is_script or result.batch_size is not None)
         )
         return ["memplan", "train", *arguments, *_words(plan_flags)] if can_train else None
-    budget = None if result.budget_bytes is None else size_argument(result.budget_bytes)
-    extra = next((lever.flags for lever in result.levers if lever.fits), [])
-    if result.command == "suggest" and not extra:
-        budget = size_argument(result.plans[-1].required_bytes)
+    if result.fits is not False and result.command == "train":
+        return None
+    budget_bytes = result.budget_bytes
+    extra = lever.flags if (lever := cheapest_lever(result)) else []
+    if result.command == "suggest" and result.fits is False and not extra:
+        if result.card_holds(required_bytes):
+            budget_bytes = required_bytes
+        elif smaller_batch_may_fit(result) and not is_script:
+            return [
+                "memplan",
+                "suggest",
+                *_without(arguments, ["--batch-size"]),
+                "--max-batch",
+                "-o",
+                "plan.json",
+            ]
+        else:
+            return None
+    budget = size_argument(budget_bytes) if budget_bytes and result.card_holds(budget_bytes) else None
     flags = {flag: value for flag, value in plan_flags if flag in ("--workspace-limit", "--max-overhead")}
     switches = [word for word in extra if word == "--shard-optimizer"]
     pairs = [word for word in extra if word not in switches]

@@ -18,7 +18,7 @@ from memplan.detail import Origin
 from memplan.errors import EXIT_OUTSIDE_TOLERANCE, InputError, NoPlanFitsError, printable
 from memplan.files import expanded
 from memplan.progress import Progress
-from memplan.report import wording
+from memplan.report import advice, verdicts, wording
 from memplan.report.files import check_report_paths, write_reports
 from memplan.report.page import Page, plain_console
 from memplan.report.saved import result_json
@@ -122,7 +122,7 @@ def print_result(result: Result, as_json: bool, flags: ReportFlags, notices: Seq
     if as_json:
         typer.echo(result_json(result).encode())  # UTF-8 whatever the locale
     else:
-        render(result, console, flags.depth, flags.top)
+        render(result, console, flags.depth, flags.top, flags.details)
     page = Page(console)
     if notices := [*notices, *write_reports(result, flags.html, flags.graph, flags.depth)]:
         page.gap()
@@ -138,8 +138,8 @@ def print_node_list(result: Result, flags: ReportFlags) -> None:
     for warning in result.warnings:
         typer.echo(printable(f"warning: {warning}"), err=True)
     if result.fits is False:
-        verdict = " ".join([*wording.nothing_fits(result), wording.what_to_try(result)])
-        raise NoPlanFitsError("\n".join([verdict, *map(wording.lever, result.levers)]))
+        verdict = " ".join([*verdicts.nothing_fits(result), *verdicts.advised(result)])
+        raise NoPlanFitsError("\n".join([verdict, *map(advice.lever, result.levers)]))
     plan = node_list_plan(result)
     if plan is None or plan.fits is False:
         raise NoPlanFitsError(

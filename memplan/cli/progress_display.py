@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import rich.progress
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
@@ -50,6 +50,9 @@ class LogDisplay(Progress):
 
     def estimated(self, description: str) -> None:
         self._page.say(description)
+
+    def answered(self, verdict: str) -> None:
+        self._page.say(f"{verdict} Trying other levers, which --no-levers skips.")
 
     def started(self, step: int, fine_tuning: FineTuning | None) -> None:
         if step:
@@ -96,6 +99,7 @@ class LiveDisplay(LogDisplay):
     def __init__(self, live: Live) -> None:
         super().__init__(live.console)
         self._live = live
+        self._verdict: list[Text] = []
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=16),
             rich.progress.TextColumn("{task.description}", markup=False),
@@ -105,7 +109,12 @@ class LiveDisplay(LogDisplay):
 
     def stage(self, description: str) -> None:
         self._live.start()
-        self._live.update(Spinner("dots", Text(description)), refresh=True)
+        self._live.update(Group(*self._verdict, Spinner("dots", Text(description))), refresh=True)
+
+    def answered(self, verdict: str) -> None:
+        """Shows it until the report takes its place."""
+        self._verdict = [Text(verdict, "bold red")]
+        self.stage("Trying other levers, which --no-levers skips")
 
     def search(self, done_share: float) -> None:
         self._show_bar(done_share, f"{done_share:.0%}  Searching for a plan")

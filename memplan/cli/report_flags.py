@@ -9,6 +9,9 @@ from typer import Option
 
 @dataclass(frozen=True)
 class ReportFlags:
+    details: Annotated[
+        bool, Option("--details", help="Print all tables, and each assumption with its flag.")
+    ] = False
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Write an interactive report: one file that works offline.")
     ] = None

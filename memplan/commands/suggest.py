@@ -1,5 +1,6 @@
 """Implements `memplan suggest`."""
 
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from memplan.analyze.devices.device import find_device
 from memplan.analyze.explain.summary import build_result
 from memplan.analyze.plans.plan_file import save_plan
 from memplan.analyze.plans.search_options import SearchOptions, parse_search_options
+from memplan.analyze.search.time_limit import TimeLimit
 from memplan.commands import scripts
 from memplan.commands.graphs import GraphSource
 from memplan.commands.levers import Levers
@@ -17,10 +19,13 @@ from memplan.commands.min_devices import fewest_devices
 from memplan.errors import InputError
 from memplan.files import check_writable, expanded
 from memplan.progress import Progress
+from memplan.report.verdicts import nothing_fits
 from memplan.result import AdvicePart, Lever, Result
 from memplan.sizes import Budget, size_argument
 from memplan.topology import Topology
 from memplan.workload import ModelRequest
+
+_SHARE_BEFORE_LEVERS = 2 / 3  # of the time limit
 
 
 def suggest_plan(
@@ -81,11 +86,19 @@ def suggest_plan(
         batch_size = largest.with_plan or topology.num_replicas * source.request.accumulate
 
     warnings: list[str] = []
+    started = time.monotonic()
     plans = source.plans(batch_size, warnings)
     predictor = plans.predictor
     progress.stage("Simulating the step")
     goal = options.goal(plans.baseline.prediction.peak.predicted_bytes, device_bytes)
-    found = plans.suggest(goal, time_limit_seconds, progress, exact)
+    trace_seconds, limit = time.monotonic() - started, TimeLimit(time_limit_seconds)
+    may_need_levers = (
+        with_levers
+        and source.has_model
+        and goal.budget_bytes
+        and not plans.baseline.prediction.required_bytes <= goal.budget_bytes
+    )
+    found = plans.suggest(goal, limit.share(_SHARE_BEFORE_LEVERS if may_need_levers else 1), progress, exact)
     if exact and found.full.optimality_gap is None:
         warnings.append("The exact solver gave no bound for this plan, so there is no optimality gap.")
 
@@ -97,8 +110,18 @@ def suggest_plan(
     levers: list[Lever] = []
     # No lever can be said to fit a step that lacks some weights.
     if result.fits is False and with_levers and not plans.graph.caveats.lacks_weights:
-        finder = Levers(source, found.full, plans.graph, replace(goal, budget_bytes=budget_bytes), options)
-        levers = finder.find(may_add_cards=per_device_batch_size is None and not min_devices)
+        # A lever that fits a budget above the card would be no help.
+        aim = replace(goal, budget_bytes=min(budget_bytes, result.card_bytes or budget_bytes))
+        finder = Levers(source, found.full, plans.graph, aim, options, limit, trace_seconds)
+        if finder.may_help:
+            progress.answered(" ".join(nothing_fits(result)[:2]))
+            levers = finder.find(may_add_cards=per_device_batch_size is None and not min_devices)
+        if finder.is_cut_short:
+            result = result.with_parts(
+                warnings=[
+                    "The time limit ended the search for other levers. Raise --time-limit, or leave it out."
+                ]
+            )
         for lever in levers:  # so that the flag changes neither the batch nor the budget
             if lever.flags[0] == "--num-clones" and global_batch_size is None:
                 lever.flags += ["--batch-size", str(result.batch_size)]

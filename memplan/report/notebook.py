@@ -19,7 +19,7 @@ _FLAGS_IN_PYTHON = (
 def mime_bundle(result: Result) -> dict[str, str]:
     """Returns the report as text and as HTML with no script, which every notebook viewer keeps."""
     console = Console(file=io.StringIO(), record=True, width=_COLUMNS, force_jupyter=False)
-    render(result, console)
+    render(result, console, details=True)  # a cell has no flag to ask for them
     if " --" in console.export_text(clear=False):
         page = Page(console)
         page.gap()

@@ -30,6 +30,8 @@ def categories(page: Page, plan: PlanReport) -> None:
 def _tensor_row(tensor: LiveTensor) -> list[str]:
     op = tensor.name.rpartition("/")[2]
     origin = f"{tensor.layer} ({op})" if tensor.layer not in ("", tensor.name) else tensor.name
+    if tensor.layer and tensor.category in ("weights", "optimizer_state"):  # the op only reads it
+        origin = tensor.layer
     return [format_size(tensor.size_bytes), tensor.category.replace("_", " "), shape_of(tensor), origin]
 
 
@@ -76,21 +78,20 @@ def plans(page: Page, result: Result) -> None:
     page.table("Plans", header, rows, {"Plan", "Fits"})
 
 
-def levers(page: Page, result: Result) -> None:
+def levers(page: Page, result: Result, with_notes: bool) -> None:
     rows = [
         [
-            lever.name,
-            format_size(lever.predicted_peak_bytes),
+            format_size(lever.required_bytes),
             percent(lever.compute_overhead),
             "maybe" if lever.fits and result.lower_bound else _YES_NO[lever.fits],
             " ".join(lever.flags),
         ]
         for lever in result.levers
     ]
-    header = ["Lever", "Peak", "Overhead", "Fits", "Add"]
-    page.table("Other levers, each with the plan of a quick search", header, rows, {"Lever", *header[-2:]})
+    header = ["Required", "Overhead", "Fits", "Add"]
+    page.table("Other levers, each with the plan of a quick search", header, rows, header[-2:])
     for lever in result.levers:
-        if lever.note:
+        if lever.note and with_notes:
             page.say(f"  {lever.name}: {lever.note}", "dim")
 
 

@@ -5,7 +5,6 @@ import statistics
 from memplan.detail import LiveTensor
 from memplan.result import (
     FineTuning,
-    Lever,
     MaxBatch,
     Measurement,
     PlanReport,
@@ -13,9 +12,8 @@ from memplan.result import (
     ServerReport,
     Validation,
     Verdict,
-    worst_measurement,
 )
-from memplan.sizes import format_size, size_argument
+from memplan.sizes import format_size
 
 LOWER_BOUND = "This is a lower bound: the warnings say what is not counted."
 DEPENDS_ON_DATA = "The rehearsed peak depends on the data: the warnings name the ops."
@@ -43,9 +41,9 @@ def predicted_peak(prediction: PlanReport | Measurement | ServerReport) -> str:
 
 
 def extra_time(plan: PlanReport) -> str:
-    if plan.compute_overhead <= 0:
+    if plan.extra_step_time <= 0:
         return "no extra step time"
-    return f"{percent(plan.compute_overhead)} more step time"
+    return f"{'about ' * bool(plan.pinning_overhead)}{percent(plan.extra_step_time)} more step time"
 
 
 def _over(result: Result) -> str:
@@ -120,7 +118,7 @@ def predicted_range(measurement: Measurement) -> str:
     return predicted_peak(measurement) if measurement.predicted_range_bytes else ""
 
 
-def _offset(measurement: Measurement) -> str:
+def offset(measurement: Measurement) -> str:
     error = measurement.point_error
     return "in line with" if abs(error) < 0.0005 else f"{abs(error):.1%} {'above' if error > 0 else 'below'}"
 
@@ -129,7 +127,7 @@ def measured(measurement: Measurement, how: str = "Measured") -> str:
     peak = f"{how} {format_size(measurement.measured_peak_bytes)} on {measurement.device}"
     predicted = f"the predicted {format_size(measurement.predicted_peak_bytes)}"
     span = predicted_range(measurement)
-    return f"{peak}, {_offset(measurement)} {predicted}{f' (range: {span})' if span else ''}."
+    return f"{peak}, {offset(measurement)} {predicted}{f' (range: {span})' if span else ''}."
 
 
 def validated(validation: Validation) -> str:
@@ -155,93 +153,6 @@ def fine_tuned(fine_tuning: FineTuning) -> str:
     return f"{restored}. Missing there, or of another shape: {', '.join(missing[:_MOST_NAMES])}{more}."
 
 
-def nothing_fits(result: Result) -> list[str]:
-    """Gives the verdict that nothing fits, then the lowest peak found and what holds it up."""
-    lowest = result.plans[-1]
-    budget = "" if result.budget_bytes is None else f" {format_size(result.budget_bytes)}"
-    overhead = "" if result.max_overhead is None else f" within {percent(result.max_overhead)} more step time"
-    sentences = [
-        f"No plan fits{budget}{overhead}.",
-        f"The lowest peak found is {predicted_peak(lowest)}. "
-        f"It needs {format_size(lowest.required_bytes)} and {extra_time(lowest)}.",
-    ]
-    if result.resident_bytes:
-        sentences.append(
-            f"Of that, {format_size(result.resident_bytes)} stays between steps "
-            "(weights and optimizer state), which no plan can free."
-        )
-    return [*sentences, *whole_tensors(lowest)]
-
-
-def whole_tensors(plan: PlanReport) -> list[str]:
-    """Names the tensors that hold a plan's peak up, and why each is not split."""
-    sizes = {tensor.name: f" ({format_size(tensor.size_bytes)})" for tensor in reversed(plan.largest_at_peak)}
-    return [f"{name}{sizes.get(name, '')} stays whole: {why}." for name, why in plan.why_not_split.items()]
-
-
-def lever(option: Lever) -> str:
-    """Describes a lever in one sentence, for places that have no table."""
-    verdict = "fits" if option.fits else "does not fit"
-    note = f"; {option.note}" if option.note else ""
-    peak = format_size(option.predicted_peak_bytes)
-    return f"With {option.name} ({' '.join(option.flags)}) the peak is {peak}, which {verdict}{note}."
-
-
-def offer(result: Result) -> list[str]:
-    """Micro-batches keep the batch size and the optimizer, so they come first."""
-    if result.command == "train":
-        return ["`memplan suggest` with the same model, batch size and budget lists what else would fit."]
-    fitting = (option for option in result.levers if option.fits and option.flags[0] == "--accumulate")
-    return [
-        f"Micro-batches reach this batch size: add {' '.join(option.flags)}"
-        f"{f', though {option.note}' if option.note else ''}."
-        for option in fitting
-    ]
-
-
-def what_to_try(result: Result) -> str:
-    required_bytes = result.plans[-1].required_bytes
-    fixes = []
-    if result.budget_bytes is None or required_bytes > result.budget_bytes:
-        fixes.append(f"--budget {size_argument(required_bytes)}")
-    if result.max_overhead is not None:
-        fixes.append(f"a --max-overhead above {percent(result.max_overhead)}")
-    if result.budget_bytes is not None and result.resident_bytes >= result.budget_bytes:
-        optimizer = "--optimizer" if result.script_arguments is None else "optimizer"
-        fixes.append(f"a smaller model or an {optimizer} with less state")  # no batch size would help
-    elif (
-        result.batch_size is not None and result.batch_size > result.topology.num_replicas * result.accumulate
-    ):
-        fixes.append("a smaller --batch-size" if result.script_arguments is None else "a smaller batch")
-    return f"Try {', or '.join(fixes) or 'a larger --budget'}."
-
-
-def peak_verdict(plan: PlanReport, fits: bool | None, is_lower_bound: bool = False) -> str:
-    openings = {True: "Fits: predicted", False: "Does not fit: predicted", None: "Predicted"}
-    if is_lower_bound:
-        openings |= {True: "May fit: predicted", None: "Incomplete: predicted"}
-    opening = openings[fits]
-    likely = f" (most likely {format_size(plan.predicted_peak_bytes)})" if plan.workspace_limit_bytes else ""
-    return f"{opening} peak {predicted_peak(plan)}{likely * bool(plan.predicted_range_bytes)}"
-
-
-def _training_verdict(result: Result) -> str:
-    if result.start_step and not result.losses:
-        return f"Nothing to train: the checkpoint is at step {result.start_step:,}. Raise --steps to go on."
-    if result.verified is None:
-        return "Trained, but the peak was not verified."
-    tolerance = "the tolerance" if result.tolerance is None else f"{result.tolerance * 100:g}%"
-    peak = f"the {observed(result).lower()} peak"
-    worst = worst_measurement(result.measurements, result.tolerance)
-    if worst is not None and result.verdict == "in_range":
-        return (
-            f"In range only: {peak} is {_offset(worst)} the prediction, but within {tolerance} of its range."
-        )
-    if result.verified:
-        return f"Verified: {peak} is within {tolerance} of the prediction."
-    return f"Not verified: {peak} is more than {tolerance} from the prediction."
-
-
 def next_step(result: Result) -> str:
     """Says what the next command does, and where it has to run."""
     words = result.next_command or []
@@ -253,59 +164,6 @@ def next_step(result: Result) -> str:
     if result.num_workers > 1 or result.num_ps_tasks:
         places.append("as each task of the cluster, or here with --local-workers")
     return ", ".join(["Next, train and verify", *places])
-
-
-def is_refusal(result: Result) -> bool:
-    return result.command != "analyze" and result.fits is False and not result.losses
-
-
-def verdict(result: Result) -> tuple[str, bool | None]:
-    """A report's first sentence, and whether it is good news."""
-    baseline, plan = result.plans[0], result.plans[-1]
-    fits = baseline.fits if result.command == "analyze" else result.fits
-    is_good = None if fits and result.lower_bound else fits
-    if result.command == "analyze":
-        return f"{peak_verdict(baseline, fits, result.lower_bound)} without a plan.", is_good
-    if is_refusal(result):
-        return nothing_fits(result)[0], False
-    if result.command == "suggest":
-        return f"{peak_verdict(plan, fits, result.lower_bound)}, for {extra_time(plan)}.", is_good
-    return _training_verdict(result), None if result.verdict == "in_range" else result.verified
-
-
-def reasons(result: Result) -> list[str]:
-    """Returns the sentences that follow the verdict."""
-    baseline, plan = result.plans[0], result.plans[-1]
-    baseline_needs, plan_needs = (
-        need(each, result.budget_bytes, result.lower_bound) for each in (baseline, plan)
-    )
-    if result.command == "analyze":
-        given = [f"With {plan.name} it {plan_needs}."] * (plan is not baseline)
-        return [f"The step {baseline_needs}.", *given, *_limits(result)]
-    if is_refusal(result):
-        return [*nothing_fits(result)[1:], what_to_try(result), *offer(result), *_limits(result)]
-    if result.command == "train":
-        worst = worst_measurement(result.measurements, result.tolerance)
-        return [] if worst is None else [measured(worst, observed(result))]
-    sentences = [
-        f"The plan {plan_needs}.",
-        f"Without a plan the peak is {predicted_peak(baseline)}.",
-        *_limits(result),
-    ]
-    if plan.host_range_bytes:
-        sentences.append(f"The host holds up to {format_size(plan.host_range_bytes[1])} of pinned memory.")
-    if (gap := plan.optimality_gap) is not None:
-        sentences.append(f"Optimality gap: the cost is at most {gap:.2%} above the exact solver's bound.")
-    if result.search_seconds is not None:
-        sentences.append(f"The search took {result.search_seconds:.1f} s.")
-    return sentences
-
-
-def _limits(result: Result) -> list[str]:
-    sentences = [devices_needed(result)] if result.min_devices else []
-    sentences += [largest_batch(result.max_batch)] if result.max_batch else []
-    is_hopeful = sentences and result.lower_bound
-    return [*sentences, "That is at best, since some memory is not counted."] if is_hopeful else sentences
 
 
 def largest_batch(sizes: MaxBatch) -> str:

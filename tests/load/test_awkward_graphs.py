@@ -6,7 +6,7 @@ import tensorflow as tf
 from old_graphs import analyze, minimise, old_graph, peak_bytes, save_meta, tf1, weight
 
 from memplan import InputError, ModelRequest, analyze_model, suggest_plan
-from memplan.report import wording
+from memplan.report import verdicts
 
 pytestmark = pytest.mark.slow
 WIDTH = 64
@@ -55,7 +55,7 @@ def test_a_loop_with_no_bound_only_may_fit(tmp_path):
         minimise(tf.reduce_mean(h))
         result = analyze_model(str(save_meta(tmp_path / "model.meta")), device="cpu", budget="1GiB")
     assert result.plans[0].peak_bytes_by_category["optimizer_state"] == 4 * WIDTH**2
-    assert wording.verdict(result)[0].startswith("May fit")
+    assert verdicts.verdict(result)[0].startswith("May fit")
 
 
 @pytest.mark.parametrize("has_step", [True, False])
@@ -77,7 +77,7 @@ def test_a_step_that_lacks_trainable_weights_never_fits(tmp_path, has_step):
     for result in (analyze_model(path, **flags), suggest_plan(path, **flags)):
         assert (result.fits, result.lower_bound) == (None, True)
         assert not any(plan.fits for plan in result.plans)
-        assert wording.verdict(result)[0].startswith("Incomplete")
+        assert verdicts.verdict(result)[0].startswith("Incomplete")
         assert any("far (4,096 parameters) is not counted" in warning for warning in result.warnings)
     assert analyze_model(path, device="cpu", budget="1KiB").fits is False
 

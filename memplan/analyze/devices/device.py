@@ -174,10 +174,8 @@ def why_less_than_the_card(device: Device) -> str:
         "a limit or other processes take": idle_bytes - device.memory_bytes,
     }
     taken = ", ".join(f"{who} {format_size(size)}" for who, size in parts.items() if size > 0)
-    return (
-        f"{device.name} offers {format_size(device.memory_bytes)} of the {format_size(profile.total_mib * MIB)} "
-        f"that nvidia-smi shows: {taken}."
-    )
+    offered, total = format_size(device.memory_bytes), format_size(profile.total_mib * MIB)
+    return f"{device.name} offers {offered} of the {total} that nvidia-smi shows: {taken}."
 
 
 def host_memory_bytes() -> int:

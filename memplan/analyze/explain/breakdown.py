@@ -10,6 +10,7 @@ from memplan.analyze.explain.kept_whole import kept_whole
 from memplan.analyze.graph.copies import host_range_bytes
 from memplan.analyze.graph.records import Category, Graph
 from memplan.analyze.plans.plan import Plan
+from memplan.analyze.simulate.overlap import pinning_overhead
 from memplan.analyze.simulate.predictor import Predictor
 from memplan.result import PlanReport
 
@@ -46,6 +47,7 @@ def describe_plan(
         name=plan.name,
         checkpoint_nodes=plan.checkpoint_nodes,
         compute_overhead=prediction.compute_overhead,
+        pinning_overhead=pinning_overhead(predictor) * plan.is_pinned,
         tensor_peak_bytes=prediction.tensor_peak_bytes,
         predicted_peak_bytes=prediction.peak.predicted_bytes,
         predicted_range_bytes=prediction.peak.range_bytes,

@@ -16,6 +16,7 @@ _CATEGORY_OF_PHASE = {
     Phase.UPDATE: Category.TEMPORARIES,
 }
 MADE_IN_THE_STEP = frozenset(_CATEGORY_OF_PHASE.values())
+_MOST_OPS_TO_A_WEIGHT = 16
 
 
 class StepBuffers:
@@ -123,11 +124,28 @@ def describe_tensor(graph: Graph, index: int) -> LiveTensor:
     # A variable or an input is an argument of the step, and takes its place from its first reader.
     readers = graph.consumers[index] if tensor.resident else []
     op = graph.ops[readers[0] if readers else tensor.producer]
+    name = op.name if tensor.is_handle else graph.tensor_name(index)
+    if tensor.resident is Category.OPTIMIZER_STATE and (weight := _updated_weight(graph, index)) is not None:
+        op = graph.ops[graph.consumers[weight][0]]
+        name = f"{op.layer or op.name}/optimizer_state"
     return LiveTensor(
-        name=op.name if tensor.is_handle else graph.tensor_name(index),
+        name=name,
         layer=op.layer,
         category=(tensor.resident or _CATEGORY_OF_PHASE[op.phase]).value,
         dtype=tensor.dtype,
         shape=list(tensor.shape or ()),
         size_bytes=tensor.size_bytes,
     )
+
+
+def _updated_weight(graph: Graph, state: int) -> int | None:
+    """Follows a slot of the optimizer to the nearest weight that it changes. A counter serves them all."""
+    frontier = set(graph.consumers[state]) if graph.tensors[state].shape else set()
+    for _ in range(_MOST_OPS_TO_A_WEIGHT):
+        for op in map(graph.ops.__getitem__, sorted(frontier)):
+            if op.inputs and graph.tensors[op.inputs[0]].resident is Category.WEIGHTS:
+                return op.inputs[0]
+        frontier = {
+            reader for op in frontier for made in graph.ops[op].outputs for reader in graph.consumers[made]
+        }
+    return None

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -12,6 +13,8 @@ from memplan.analyze.graph.variant import Variant
 from memplan.result import TransformReport
 from memplan.topology import Topology
 
+_GRAPPLER_NAME = re.compile(r"gradient_tape/|-LayoutOptimizer$")
+_NEW_LAYOUT = re.compile(r"To(N[CDHW]+)-LayoutOptimizer$")
 STAND_IN_INPUT = "Input"  # starts the type of an op that stands for what a queue or an iterator yields
 
 
@@ -233,7 +236,26 @@ class Graph:
 
     def listed_name(self, op: int) -> str:
         """Returns the op's name in a list of nodes, or nothing if the user's graph has no such op."""
-        return self.names.in_file.get(self.ops[op].name, self.ops[op].name)
+        name = self.ops[op].name
+        return self.names.in_file.get(name, self.aliases.get(op, name))
+
+    @cached_property
+    def aliases(self) -> dict[int, str]:
+        """Names Grappler's own forward ops after the model's, as in `conv1/Relu:NCHW` for a transpose."""
+        merged = {new: old for old, new in self.names.renamed.items() if not _GRAPPLER_NAME.search(old)}
+        aliases: dict[int, str] = {}
+        taken: set[str] = set()
+        for index, op in enumerate(self.ops):
+            if op.phase is not Phase.FORWARD or not _GRAPPLER_NAME.search(op.name):
+                continue
+            alias = merged.get(op.name)
+            if op.inputs and (layout := _NEW_LAYOUT.search(op.name)):
+                source = self.tensors[op.inputs[0]].producer
+                alias = f"{aliases.get(source, self.ops[source].name)}:{layout[1]}"
+            if alias and alias not in taken:
+                aliases[index] = alias
+                taken.add(alias)
+        return aliases
 
     def op_bytes(self, op: Op) -> int:
         """Adds up the op's results and its known inner memory, without inputs that a loop passes on."""

@@ -15,6 +15,7 @@ from memplan.analyze.plans.autotuning import allowance_bytes, largest_workspace_
 from memplan.analyze.plans.fused import FusedPlans
 from memplan.analyze.plans.plan import NO_NODES, Plan, Plans, Suggestion
 from memplan.analyze.search.goal import Goal
+from memplan.analyze.search.time_limit import TimeLimit
 from memplan.analyze.simulate.predictor import Prediction, Predictor
 from memplan.analyze.simulate.simulator import TEMPORARY, Timeline, highest, resident_tensors
 from memplan.progress import Progress
@@ -145,7 +146,9 @@ class CompiledPlans(Plans):
         allowed = goal.max_overhead
         for left in reversed(range(_MOST_COMPILES)):
             wanted_bytes = wanted_bytes if left else None  # the last try is for the smallest plan
-            found = self._uncompiled.suggest(Goal(wanted_bytes, allowed), time_limit_seconds, progress, exact)
+            # The compiler cannot be cut short, so only the searches count against the limit.
+            left_seconds = TimeLimit(time_limit_seconds and time_limit_seconds - seconds).share(0.5)
+            found = self._uncompiled.suggest(Goal(wanted_bytes, allowed), left_seconds, progress, exact)
             seconds += found.seconds
             simulated, plan = found.full.prediction, self._compile(found.full)
             if (too_slow := plan.prediction.compute_overhead - goal.max_overhead) > 0:

@@ -167,7 +167,7 @@ class Plans:
         if full is not searched:  # it reruns nothing, so no larger point is worth having
             point = full.curve_point()
             curve = [*(each for each in curve if each.required_bytes < point.required_bytes), point]
-        if search.is_for_any_goal:  # the curve is that of the step as it is
+        if search.is_for_any_goal and not goal.offload_bytes:  # the curve is that of the step as it is
             for point in curve:
                 point.flags = ["--budget", size_argument(point.required_bytes), "--no-split"]
         return Suggestion(

@@ -12,6 +12,7 @@ from memplan.analyze.plans.plan import Plan, Plans, Suggestion
 from memplan.analyze.search.effort import Effort
 from memplan.analyze.search.goal import Goal
 from memplan.analyze.search.planner import Planner
+from memplan.analyze.search.time_limit import TimeLimit
 from memplan.analyze.slices.cuts import Cutter
 from memplan.analyze.slices.spans import largest_elements
 from memplan.progress import Progress
@@ -25,6 +26,7 @@ _ROOM_BYTES_PER_ELEMENT = 64  # a slice has several tensors at once, and shares 
 _FIRST_COUNTS = 4, 16  # of slices in the largest tensor: at least, for a budget, and for the smallest plan
 _SHRINKING = 4  # from one size of slices to the next
 _MOST_SIZES = 3
+_SHARE_OF_ONE_SEARCH = 0.5  # of the time that is left
 _LEAST_GAIN = 0.05  # of the memory above the residents, for which another variant is worth its time
 
 _Search = Callable[[Plans], Plan]
@@ -56,32 +58,31 @@ class PlansWithVariants(Plans):
         return self._whole.from_nodes(names, name)
 
     def cheapest(self, goal: Goal, time_limit_seconds: float | None, progress: Progress) -> Plan:
+        limit = TimeLimit(time_limit_seconds)
+
         @cache
         def search(plans: Plans) -> Plan:
-            return plans.cheapest(goal, time_limit_seconds, progress)
+            return plans.cheapest(goal, limit.share(self._share(goal)), progress)
 
         # Under XLA, a search that cannot succeed would take minutes of compiling.
         if goal.budget_bytes and self._largest_elements(Variant()) > self._room_bytes(goal):
             first = next(self._in_slices(Variant(), goal, is_needed=True), None)
             if first is not None and _meets(plan := search(first), goal):
-                return self._or_offloaded(
-                    self._adopted(plan), plan, goal, Effort(time_limit_seconds, progress)
-                )
-        return self._best(search(self._whole), goal, search, Effort(time_limit_seconds, progress))
+                return self._or_offloaded(self._adopted(plan), plan, goal, limit, progress)
+        return self._best(search(self._whole), goal, search, limit, progress)
 
     def quickly(self, goal: Goal, time_limit_seconds: float | None) -> Plan:
+        limit = TimeLimit(time_limit_seconds)
+
         def search(plans: Plans) -> Plan:
-            return plans.quickly(goal, time_limit_seconds)
+            return plans.quickly(goal, limit.share())
 
         plan = search(self._whole)
-        return (
-            plan
-            if _meets(plan, goal)
-            else self._best(plan, goal, search, Effort(time_limit_seconds, Progress()))
-        )
+        return plan if _meets(plan, goal) else self._best(plan, goal, search, limit, Progress())
 
     def lowest_until_met(self, goal: Goal, time_limit_seconds: float | None, progress: Progress) -> int:
-        lowest_bytes = self._whole.lowest_until_met(goal, time_limit_seconds, progress)
+        limit = TimeLimit(time_limit_seconds)
+        lowest_bytes = self._whole.lowest_until_met(goal, limit.share(self._share(goal)), progress)
         if lowest_bytes <= (goal.budget_bytes or 0):
             return lowest_bytes
         others = (
@@ -90,41 +91,57 @@ class PlansWithVariants(Plans):
         )
         if not (goal.offload_bytes or any(next(each, None) for each in others)):
             return lowest_bytes
-        return min(lowest_bytes, self.quickly(goal, time_limit_seconds).prediction.required_bytes)
+        return min(lowest_bytes, self.quickly(goal, limit.share()).prediction.required_bytes)
 
     def suggest(
         self, goal: Goal, time_limit_seconds: float | None, progress: Progress, exact: bool = False
     ) -> Suggestion:
-        found = self._whole.suggest(goal, time_limit_seconds, progress, exact)
         if exact:  # the solver's bound is for the step as it is
-            return found
+            return self._whole.suggest(goal, time_limit_seconds, progress, exact)
+        limit = TimeLimit(time_limit_seconds)
+        found = self._whole.suggest(goal, limit.share(self._share(goal)), progress)
 
         def search(plans: Plans) -> Plan:
-            return plans.cheapest(goal, time_limit_seconds, progress)
+            return plans.cheapest(goal, limit.share(_SHARE_OF_ONE_SEARCH), progress)
 
-        return replace(found, full=self._best(found.full, goal, search, Effort(time_limit_seconds, progress)))
+        return replace(found, full=self._best(found.full, goal, search, limit, progress))
 
-    def _best(self, whole: Plan, goal: Goal, search: _Search, effort: Effort) -> Plan:
+    def _share(self, goal: Goal) -> float:
+        """Returns the share of the time that a search may take, which is all where no variant can follow."""
+        may_split = goal.may_split and (
+            sum(saved_bytes(self.graph)) >= _LEAST_SAVED_BYTES[0]
+            or self._largest_elements(Variant()) >= 2 * LEAST_SLICE_ELEMENTS
+        )
+        return _SHARE_OF_ONE_SEARCH if may_split or goal.offload_bytes else 1.0
+
+    def _best(self, whole: Plan, goal: Goal, search: _Search, limit: TimeLimit, progress: Progress) -> Plan:
         """Tries offload on the step as it is, and then on its best other variant."""
-        best = self._or_offloaded(whole, whole, goal, effort)
-        if _is_cheap(best, goal) or (split := self._best_split(whole, goal, search)) is whole:
+        best = self._or_offloaded(whole, whole, goal, limit, progress)
+        if _is_cheap(best, goal) or (split := self._best_split(whole, goal, search, limit)) is whole:
             return best
-        return self._or_offloaded(self._better(best, split, goal), split, goal, effort)
+        return self._or_offloaded(self._better(best, split, goal), split, goal, limit, progress)
 
-    def _or_offloaded(self, best: Plan, start: Plan, goal: Goal, effort: Effort) -> Plan:
+    def _or_offloaded(
+        self, best: Plan, start: Plan, goal: Goal, limit: TimeLimit, progress: Progress
+    ) -> Plan:
         is_free = _meets(best, goal) and best.prediction.compute_overhead <= _NEGLIGIBLE_OVERHEAD
         if is_free or not goal.offload_bytes:
             return best
         plans = self._variant(self._graph_of(start).variant) if self._graph_of(start).variant else self._whole
-        plan = None if plans is None else plan_with_offload(plans, start, goal, effort.anew("Trying offload"))
+        progress.stage("Trying offload")
+        effort = Effort(limit.share(_SHARE_OF_ONE_SEARCH), progress)
+        plan = None if plans is None else plan_with_offload(plans, start, goal, effort)
         return best if plan is None else self._better(best, plan, goal)
 
-    def _best_split(self, whole: Plan, goal: Goal, search: _Search) -> Plan:
-        """Tries to rerun loops, and then slices on top of the better of the two."""
+    def _best_split(self, whole: Plan, goal: Goal, search: _Search, limit: TimeLimit) -> Plan:
+        """Tries to rerun loops, and then slices on top of the better of the two.
+
+        One of each kind is tried whatever the clock says, since nothing else may fit.
+        """
         if _is_cheap(whole, goal):
             return whole
         best, is_needed = whole, not _meets(whole, goal)
-        for plans in self._with_loops_rerun(goal, is_needed):
+        for plans in self._with_loops_rerun(goal, is_needed, is_in_haste=not limit.allows()):
             best = self._better(best, search(plans), goal)
             if _meets(best, goal):
                 break
@@ -134,7 +151,8 @@ class PlansWithVariants(Plans):
         ):
             plan = search(plans)
             best, required_bytes = self._better(best, plan, goal), plan.prediction.required_bytes
-            if _meets(best, goal) or (earlier_bytes and not self._has_gained(earlier_bytes, required_bytes)):
+            has_stalled = earlier_bytes and not self._has_gained(earlier_bytes, required_bytes)
+            if _meets(best, goal) or has_stalled or not limit.allows():
                 break
             earlier_bytes = required_bytes
         return best
@@ -158,12 +176,12 @@ class PlansWithVariants(Plans):
     def _room_bytes(self, goal: Goal) -> int:
         return (goal.budget_bytes or 0) - self.predictor.resident_bytes
 
-    def _with_loops_rerun(self, goal: Goal, is_needed: bool) -> Iterator[Plans]:
+    def _with_loops_rerun(self, goal: Goal, is_needed: bool, is_in_haste: bool = False) -> Iterator[Plans]:
         """Whole loops come first where one fits the budget, since the search then reruns only some."""
         sizes_bytes = saved_bytes(self.graph)
         if not goal.may_split or sum(sizes_bytes) < _LEAST_SAVED_BYTES[not is_needed]:
             return
-        choices = (False, True) if max(sizes_bytes) < self._room_bytes(goal) else (True,)
+        choices = (False, True) if max(sizes_bytes) < self._room_bytes(goal) and not is_in_haste else (True,)
         yield from self._affordable([Variant(reruns_loops=True, in_segments=each) for each in choices], goal)
 
     def _in_slices(self, base: Variant, goal: Goal, is_needed: bool) -> Iterator[Plans]:

@@ -17,11 +17,6 @@ class Effort:
         self.done_share = 0.0
         self.cancelled = threading.Event()
 
-    def anew(self, stage: str) -> "Effort":
-        """Starts another search, which has as long as this one."""
-        self._progress.stage(stage)
-        return Effort(self._limit_seconds, self._progress)
-
     @property
     def has_limit(self) -> bool:
         return self._limit_seconds is not None

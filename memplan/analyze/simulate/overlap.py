@@ -13,6 +13,7 @@ from memplan.analyze.simulate.predictor import Prediction, Predictor
 LANES = 4  # stretches under way at once
 _AMPLE_ROOM = 2  # times what the plan requires
 _WORTH_A_THREAD_SECONDS = 5e-4
+_PINNING_OVERHEAD = 0.09  # fitted to four models on two cores
 
 
 class Overlap(NamedTuple):
@@ -21,6 +22,12 @@ class Overlap(NamedTuple):
 
 
 NO_OVERLAP = Overlap()
+
+
+def pinning_overhead(predictor: Predictor) -> float:
+    """Returns the share of a step that a fixed order costs. A GPU's stream and XLA have one anyway."""
+    backend = predictor.graph.backend
+    return 0.0 if predictor.device.is_gpu or backend.xla or backend.is_cost_graph else _PINNING_OVERHEAD
 
 
 def find_overlap(predictor: Predictor, prediction: Prediction, limit_bytes: int) -> Overlap:

@@ -7,7 +7,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from memplan.files import write_atomically
-from memplan.report import why, wording
+from memplan.report import verdicts, why, wording
 from memplan.report.html.chart_data import chart_data
 from memplan.report.html.headline import headline_figures
 from memplan.report.shell import shell_command
@@ -37,6 +37,7 @@ def _page(result: Result) -> str:
     return environment.get_template("page.html").render(
         result=result,
         wording=wording,
+        verdicts=verdicts,
         why_lines=why.lines,
         figures=headline_figures(result),
         data=chart_data(result),

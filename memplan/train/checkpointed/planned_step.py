@@ -13,7 +13,7 @@ from memplan.errors import NoPlanFitsError
 from memplan.load.capture.devices import step_devices
 from memplan.load.capture.function import capture_step
 from memplan.pipeline.stages import Pipeline
-from memplan.report.wording import whole_tensors
+from memplan.report.verdicts import whole_tensors
 from memplan.result import PlanReport
 from memplan.sizes import format_size, size_argument
 from memplan.step import Shapes, Step
