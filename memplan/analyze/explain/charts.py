@@ -39,7 +39,7 @@ def memory_timeline(graph: Graph, prediction: Prediction) -> MemoryTimeline:
         progress=progress[points].tolist(),
         ops=[graph.ops[buffers.op_at(event)].name for event in points],
         bytes_by_category=_bytes_by_category(buffers, points, prediction.external_bytes),
-        in_use_bytes=(in_use_bytes + prediction.external_bytes).tolist(),
+        in_use_bytes=_reaching(in_use_bytes + prediction.external_bytes, prediction.peak.predicted_bytes),
         backward_start=None if turn is None else progress[turn],
         tensors=[
             TensorLife(
@@ -52,6 +52,14 @@ def memory_timeline(graph: Graph, prediction: Prediction) -> MemoryTimeline:
         ],
         unlisted_tensors=len(listable) - len(largest),
     )
+
+
+def _reaching(in_use_bytes: Integers, peak_bytes: int) -> list[int]:
+    """Without a plan the peak is a mean over several heaps. Their further slack grows with what is in use."""
+    grown_bytes = in_use_bytes - in_use_bytes.min()
+    shares = grown_bytes / grown_bytes.max() if grown_bytes.any() else np.ones(len(grown_bytes))
+    slack_bytes = max(peak_bytes - int(in_use_bytes.max()), 0)
+    return list((in_use_bytes + (slack_bytes * shares).astype(np.int64)).tolist())
 
 
 def _bytes_by_category(buffers: StepBuffers, points: Integers, external_bytes: int) -> dict[str, list[int]]:
