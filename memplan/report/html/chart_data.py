@@ -1,13 +1,16 @@
 """Prepares the data for the page's charts. A string that repeats is stored once, and used by position."""
 
+from dataclasses import asdict
 from typing import Any
 
 from memplan.report import wording
+from memplan.report.html.batch_estimate import BatchEstimate
+from memplan.report.html.commands import is_repeatable, point_command, unbroken_parts
 from memplan.report.html.headline import leading_plan, measured_peak_bytes
-from memplan.report.shell import script_tail, shell_command
+from memplan.report.html.layer_rows import NO_LAYER, layer_rows
 from memplan.report.wording import observed
 from memplan.result import CurvePoint, PlanReport, Result
-from memplan.sizes import MIB, size_argument
+from memplan.sizes import format_size
 
 
 class _Strings(dict[str, int]):
@@ -16,22 +19,22 @@ class _Strings(dict[str, int]):
         return self[text]
 
 
-def chart_data(result: Result) -> dict[str, Any]:
+def chart_data(result: Result, batches: BatchEstimate | None) -> dict[str, Any]:
     strings = _Strings()
     ends = [result.plans[0], *result.plans[1:][-1:]]
     timelines = [_timeline(result, plan, strings) for plan in ends if plan.timeline]
     curve = [_curve_point(result, point, strings) for point in result.curve]
     return {
         "budget_bytes": result.budget_bytes,
+        "card_bytes": result.card_bytes,
+        "no_layer": NO_LAYER,
         "timelines": timelines,
         "observed": observed(result),
         "measured_peak_bytes": measured_peak_bytes(result),
         "measured_bytes": _measured_bytes(result),
         "curve": curve,
         "plan_required_bytes": result.plans[-1].required_bytes,
-        "batch_size": result.batch_size,
-        "by_batch": [point.model_dump() for point in result.by_batch],
-        "max_batch": result.max_batch and result.max_batch.model_dump(),
+        "batches": batches and _batches(result, batches),
         "strings": list(strings),
     }
 
@@ -43,10 +46,14 @@ def _measured_bytes(result: Result) -> list[int]:
 
 def _timeline(result: Result, plan: PlanReport, strings: _Strings) -> dict[str, Any]:
     assert plan.timeline is not None
+    highest_bytes = max(plan.timeline.in_use_bytes, default=0)
     return plan.timeline.model_dump(exclude={"ops", "tensors"}) | {
         "name": plan.name,
         "is_leading": plan is leading_plan(result),
         "is_baseline": plan is result.plans[0],
+        "is_the_predicted_peak": format_size(highest_bytes) == format_size(plan.predicted_peak_bytes),
+        "tensor_peak_bytes": plan.tensor_peak_bytes,
+        "layers": [[row.level, strings[row.name], row.size_bytes] for row in layer_rows(plan)],
         "ops": [strings[op] for op in plan.timeline.ops],
         "tensors": [
             [
@@ -62,15 +69,27 @@ def _timeline(result: Result, plan: PlanReport, strings: _Strings) -> dict[str, 
 
 
 def _curve_point(result: Result, point: CurvePoint, strings: _Strings) -> dict[str, Any]:
-    return point.model_dump(exclude={"checkpoint_nodes"}) | {
+    return point.model_dump(exclude={"checkpoint_nodes", "flags"}) | {
         "overhead": wording.percent(point.compute_overhead),
         "nodes": [strings[node] for node in point.checkpoint_nodes],
-        "command": _command(result, point) if result.can_train else None,
+        "command": unbroken_parts(point_command(result, point)) if result.can_train else None,
+        "is_repeatable": is_repeatable(result, point),
     }
 
 
-def _command(result: Result, point: CurvePoint) -> str:
-    step = [] if result.origin is None else ["memplan", "train", *result.origin.step_arguments]
-    if step and (limit_bytes := result.plans[-1].workspace_limit_bytes) is not None:
-        step += ["--workspace-limit", f"{limit_bytes // MIB}MiB"]
-    return shell_command([*step, "--budget", size_argument(point.required_bytes), *script_tail(result)])
+def _batches(result: Result, batches: BatchEstimate) -> dict[str, Any]:
+    return {
+        "batch_size": result.batch_size,
+        "sizes": batches.chart_sizes,
+        "series": [
+            {
+                "kind": each.kind,
+                "label": each.label,
+                "required_bytes": list(map(each.at, batches.chart_sizes)),
+            }
+            for each in batches.series
+        ],
+        "marks": list(map(asdict, batches.marks)),
+        "limit_label": batches.limit_label,
+        "limit_bytes": batches.limit_bytes,
+    }

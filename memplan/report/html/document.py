@@ -8,15 +8,20 @@ from markupsafe import Markup
 
 from memplan.files import write_atomically
 from memplan.report import why, wording
+from memplan.report.html.batch_estimate import estimate_batches
 from memplan.report.html.chart_data import chart_data
+from memplan.report.html.commands import unbroken_parts
 from memplan.report.html.headline import headline_figures
-from memplan.report.shell import shell_command
+from memplan.report.html.prose import prose
 from memplan.result import Result
 from memplan.sizes import format_size
 
 _ASSETS = Path(__file__).with_name("assets")
 _BOKEH_SCRIPTS = ("bokeh.min.js", "bokeh-api.min.js")
-_OWN_SCRIPTS = ("text.js", "chart.js", "timeline.js", "tensors.js", "curve.js", "batch.js", "main.js")
+_OWN_SCRIPTS = (
+    *("text.js", "keys.js", "chart.js", "zoom.js", "timeline.js", "layers.js", "search.js", "tensors.js"),
+    *("curve.js", "batch.js", "main.js"),
+)
 
 
 def write_page(result: Result, path: Path) -> None:
@@ -33,13 +38,17 @@ def _page(result: Result) -> str:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
-    environment.filters.update(size=format_size, percent=wording.percent, command=shell_command)
+    environment.filters.update(
+        size=format_size, percent=wording.percent, prose=prose, unbroken_parts=unbroken_parts
+    )
+    batches = estimate_batches(result)
     return environment.get_template("page.html").render(
         result=result,
         wording=wording,
         why_lines=why.lines,
         figures=headline_figures(result),
-        data=chart_data(result),
+        batches=batches,
+        data=chart_data(result, batches),
         style=_verbatim(_ASSETS / "page.css"),
         scripts=map(_verbatim, _scripts()),
     )

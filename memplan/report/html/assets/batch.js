@@ -1,47 +1,44 @@
-// The peak against the batch size, with and without the plan.
+// Required memory against the batch size. batch_estimate.py works out the figures.
 "use strict";
 
-function showBatches({ by_batch, batch_size, max_batch, budget_bytes }) {
-  const sizes = by_batch.map((point) => point.batch_size);
-  const hasPlan = by_batch[0].plan_peak_bytes !== null;
-  const series = [["baseline_peak_bytes", "without a plan", hasPlan ? "baseline" : "plan"]];
-  if (hasPlan) series.push(["plan_peak_bytes", "with the plan", "plan"]);
-  const peakBytes = highest(by_batch.flatMap((point) => series.map(([key]) => point[key])));
-  const hasBudget = budget_bytes !== null && budget_bytes <= FAR_BUDGET * peakBytes;
-  const topBytes = Math.max(peakBytes, hasBudget ? budget_bytes : 0);
+const BATCH_HEADROOM = 1.5; // times the limit, so that the lines cross it well up the chart
+
+function showBatches({ sizes, series, marks, limit_label, limit_bytes, batch_size }) {
+  const hasLimit = limit_bytes !== null;
+  const topBytes = hasLimit
+    ? Math.max(BATCH_HEADROOM * limit_bytes, HEADROOM * Math.min(...series.map((each) => each.required_bytes[0])))
+    : HEADROOM * highest(series.flatMap((each) => each.required_bytes));
   const unit = axisUnit(topBytes);
-  const largest = [
-    [max_batch?.without_plan, "without a plan", "baseline"],
-    [max_batch?.with_plan, "with a plan", "plan"],
-  ].filter(([size]) => size);
-  const xRange = [0, 1.03 * highest([...sizes, ...largest.map(([size]) => size)])];
-  const chart = newChart("Batch size", xRange, `Estimated peak (${unit.name})`, (HEADROOM * topBytes) / unit.bytes);
+  const chart = newChart("Batch size", [0, sizes.at(-1)], `Required memory (${unit.name})`, topBytes / unit.bytes);
   chart.xaxes[0].ticker.setv({ min_interval: 1 });
 
   const legend = byId("batch-legend");
-  for (const [key, text, colour] of series) {
-    const peaks = by_batch.map((point) => point[key] / unit.bytes);
-    addLine(chart, sizes, peaks, colour);
-    addPoints(chart, sizes, peaks, colour);
-    legend.append(legendEntry(`Scaled estimate ${text}`, colour));
+  for (const { kind, label, required_bytes } of series) {
+    addLine(chart, sizes, required_bytes.map((bytes) => bytes / unit.bytes), kind);
+    legend.append(legendEntry(`Estimate ${label}`, kind));
   }
-  if (hasBudget) {
-    addRule(chart, "width", budget_bytes / unit.bytes, "budget", "dashed");
-    legend.append(legendEntry(`Budget, ${formatSize(budget_bytes)}`, "budget", "dashed"));
-  }
-  for (const [size, text, colour] of largest) {
-    addRule(chart, "height", size, colour, "dotted");
-    legend.append(legendEntry(`Largest ${text}, ${size}`, colour, "dotted"));
+  if (hasLimit) {
+    addRule(chart, "width", limit_bytes / unit.bytes, "budget", "dashed");
+    legend.append(legendEntry(`${limit_label}, ${formatSize(limit_bytes)}`, "budget", "dashed"));
+    for (const { kind, size } of marks.filter((mark) => mark.size)) {
+      addPoints(chart, [size], [limit_bytes / unit.bytes], kind, 10);
+      const place = { x: size, y: limit_bytes / unit.bytes, x_offset: -4, y_offset: 6, text_align: "right" };
+      addLabel(chart, formatCount(size), place, "ink");
+    }
   }
 
   const cursor = addRule(chart, "height", 0, "ink", "solid", 0.75);
-  function describe(wanted) {
-    const point = by_batch[nearest(sizes, (size) => Math.abs(size - wanted))];
-    const peaks = series.map(([key, text]) => `${formatSize(point[key])} ${text}`);
-    cursor.location = point.batch_size;
-    byId("batch-readout").textContent = `At batch size ${point.batch_size}: about ${peaks.join(", and ")}.`;
+  let shown;
+  function describe(index) {
+    shown = clamp(index, 0, sizes.length - 1);
+    const needs = series.map(({ label, required_bytes }) => `${formatSize(required_bytes[shown])} ${label}`);
+    cursor.location = sizes[shown];
+    byId("batch-readout").textContent = `Batch size ${formatCount(sizes[shown])} needs about ${needs.join(", ")}.`;
   }
-  for (const event of ["mousemove", "tap"]) onPointer(chart, event, ({ x }) => describe(x));
-  describe(batch_size);
+  const pointAt = ({ x }) => describe(nearest(sizes, (size) => Math.abs(size - x)));
+  onPointer(chart, "mousemove", pointAt);
+  onTap(chart, pointAt);
+  onArrows("batch-chart", (count) => describe(shown + count));
+  describe(sizes.indexOf(batch_size));
   return showChart(chart, "batch-chart");
 }

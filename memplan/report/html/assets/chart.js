@@ -6,6 +6,7 @@ const FAR_BUDGET = 3; // times the peak; such a line would flatten the rest
 
 const field = (name) => ({ field: name });
 const highest = (values) => Math.max(0, ...values);
+const sum = (values) => values.reduce((total, value) => total + value, 0);
 const axisUnit = (topBytes) => unitOf(topBytes / 4); // so that the ticks are whole numbers
 
 // A canvas cannot follow the style sheet, so it is painted again when the scheme changes.
@@ -74,6 +75,14 @@ function addPoints(chart, x, y, colour, size = 8) {
   return addGlyph(chart, new Bokeh.Scatter({ ...XY, size }), { fill_color: colour, line_color: "card" }, { x, y });
 }
 
+// Bokeh interprets a label, so `text` is never a name.
+function addLabel(chart, text, place, colour) {
+  const text_font = getComputedStyle(document.body).fontFamily;
+  const label = new Bokeh.Label({ text, text_font, text_font_size: "11px", ...place });
+  chart.add_layout(painted(label, { text_color: colour, background_fill_color: "card" }));
+  return label;
+}
+
 function legendEntry(text, colour, dash = "solid") {
   return element("label", {}, coloured(`stroke ${dash}`, colour), text);
 }
@@ -83,9 +92,17 @@ function onPointer(chart, event, handler) {
   chart.on_event(event, { execute: handler });
 }
 
+// Bokeh takes any two quick taps for a double one, however far apart they are.
+function onTap(chart, handler) {
+  for (const event of ["tap", "doubletap"]) onPointer(chart, event, handler);
+}
+
 function nearest(values, distance) {
   const distances = values.map(distance);
   return distances.indexOf(Math.min(...distances));
 }
 
-const showChart = (chart, id) => Bokeh.Plotting.show(chart, byId(id));
+async function showChart(chart, id) {
+  const view = await Bokeh.Plotting.show(chart, byId(id));
+  view.canvas_view.events_el.tabIndex = -1; // the chart's own element is its one Tab stop
+}

@@ -3,11 +3,19 @@
 
 const ROWS_A_PAGE = 60;
 
+const markPicked = (row, isPicked) => row.setAttribute("aria-selected", isPicked);
+
 // The reverse of _timeline in chart_data.py.
-function unpackTensor([size_bytes, start, end, ...positions], strings) {
-  const [name, layer, category, fate, shape] = positions.map((position) => strings[position]);
-  const words = [name, layer, spaced(category), fate, shape].join("\n").toLowerCase();
-  return { size_bytes, start, end, lifetime: end - start, name, layer, category, fate, shape, words };
+function unpackPlan(plan, { strings, no_layer }) {
+  const totalsBytes = plan.progress.map((_, index) => tensorBytesAt(plan, index));
+  const peak = plan.progress[totalsBytes.indexOf(highest(totalsBytes))]; // of the tensors, as in the layer tree
+  const tensors = plan.tensors.map(([size_bytes, start, end, ...positions]) => {
+    const [name, layer, category, fate, shape] = positions.map((position) => strings[position]);
+    const words = [name, layer, spaced(category), fate, shape].join("\n").toLowerCase();
+    const tensor = { size_bytes, start, end, lifetime: end - start, name, layer, category, fate, shape, words };
+    return { ...tensor, isAtPeak: isLive(tensor, peak), treeLayer: fate === "resident" ? null : layer || no_layer };
+  });
+  return { ...plan, tensors, layers: plan.layers.map(([level, name, bytes]) => [level, strings[name], bytes]) };
 }
 
 class TensorTable {
@@ -18,6 +26,13 @@ class TensorTable {
     this.table = byId("tensors");
     this.table.onmouseleave = () => showSpan(this.picked);
     byId("search").oninput = byId("only-peak").onchange = () => this.restart();
+    // After Back, the browser fills the filters in again without an event of their own.
+    addEventListener("pageshow", () => setTimeout(() => this.restart()));
+    byId("only-layer").onclick = () => {
+      this.limitTo(null);
+      byId("search").focus({ preventScroll: true });
+    };
+    enableRowKeys(this.table.tBodies[0]);
     byId("more").onclick = () => this.addPage();
     for (const heading of this.table.querySelectorAll("th")) heading.onclick = () => this.sortBy(heading.dataset.key);
   }
@@ -25,6 +40,21 @@ class TensorTable {
   list(plan) {
     this.plan = plan;
     this.pick(null);
+    this.limitTo(null);
+  }
+
+  // `group` is a row of the layer tree. Picking it again lists all layers.
+  limitTo(group) {
+    if (this.group) markPicked(this.group.row, false);
+    const wasLimited = Boolean(this.group);
+    this.group = group?.row === this.group?.row ? null : group;
+    if (this.group) {
+      markPicked(group.row, true);
+      byId("only-layer").textContent = `Only ${group.name} ×`;
+      byId("search").value = "";
+    }
+    if (this.group || wasLimited) byId("only-peak").checked = Boolean(this.group);
+    byId("only-layer").hidden = !this.group;
     this.restart();
   }
 
@@ -35,13 +65,12 @@ class TensorTable {
   }
 
   matches() {
-    const words = byId("search").value.toLowerCase().split(/\s+/);
-    const peak = byId("only-peak").checked ? this.plan.progress[peakIndex(this.plan)] : null;
+    const isOnlyPeak = byId("only-peak").checked;
     const collator = new Intl.Collator("en", { numeric: true });
     const order = (a, b) => (typeof a === "number" ? a - b : collator.compare(a, b));
-    return this.plan.tensors
-      .filter((tensor) => words.every((word) => tensor.words.includes(word)))
-      .filter((tensor) => peak === null || isLive(tensor, peak))
+    return searched(this.plan.tensors, byId("search").value)
+      .filter((tensor) => tensor.isAtPeak || !isOnlyPeak)
+      .filter((tensor) => !this.group || this.group.layers.has(tensor.treeLayer))
       .sort((a, b) => order(a[this.key], b[this.key]) * (this.isDescending ? -1 : 1));
   }
 
@@ -55,16 +84,22 @@ class TensorTable {
     this.table.tBodies[0].replaceChildren();
     this.table.parentElement.scrollTop = 0;
     this.addPage();
+    if (this.found.length) makeTabStop(this.table.tBodies[0].rows[0]);
+    const total = (tensors) => formatSize(sum(tensors.map((tensor) => tensor.size_bytes)));
+    const count = `${formatCount(this.found.length)} tensor${this.found.length === 1 ? "" : "s"}`;
+    const atPeak = this.found.filter((tensor) => tensor.isAtPeak);
+    byId("tensor-total").textContent =
+      `${count} (${this.plan.name}): ${total(this.found)} in all, of which ${total(atPeak)} is live at the peak.`;
   }
 
   addPage() {
     const body = this.table.tBodies[0];
     const page = this.found.slice(body.rows.length, body.rows.length + ROWS_A_PAGE);
     body.append(...page.map((tensor) => this.row(tensor)));
-    const { name, unlisted_tensors } = this.plan;
-    const unlisted = unlisted_tensors ? ` The ${formatCount(unlisted_tensors)} smallest are not listed.` : "";
+    const { unlisted_tensors } = this.plan;
+    const unlisted = ` The ${formatCount(unlisted_tensors)} smallest of the step are neither listed nor added up.`;
     byId("tensor-count").textContent =
-      `Showing ${formatCount(body.rows.length)} of ${formatCount(this.found.length)} (${name}).${unlisted}`;
+      `Showing ${formatCount(body.rows.length)} of ${formatCount(this.found.length)}.${unlisted_tensors ? unlisted : ""}`;
     byId("more").hidden = body.rows.length === this.found.length;
   }
 
@@ -74,7 +109,7 @@ class TensorTable {
     const title = `From ${(100 * tensor.start).toFixed(1)}% to ${(100 * tensor.end).toFixed(1)}% of the step`;
     const row = element(
       "tr",
-      { tabIndex: 0, className: tensor === this.picked ? "picked" : "" },
+      { tabIndex: -1 },
       element("td", { className: "number" }, formatSize(tensor.size_bytes)),
       element("td", { className: "layer" }, tensor.layer),
       element("td", { className: "name" }, ...breakable(tensor.name)),
@@ -83,6 +118,8 @@ class TensorTable {
       element("td", {}, tensor.fate),
       element("td", { title }, coloured("track", tensor.category, bar)),
     );
+    markPicked(row, tensor === this.picked);
+    row.onblur = () => this.showSpan(this.picked);
     row.onmouseenter = row.onfocus = () => this.showSpan(tensor);
     row.onclick = () => this.pick(tensor === this.picked ? null : tensor, row);
     return row;
@@ -90,8 +127,7 @@ class TensorTable {
 
   pick(tensor, row) {
     this.picked = tensor;
-    this.table.querySelector(".picked")?.classList.remove("picked");
-    if (tensor) row.classList.add("picked");
+    for (const each of this.table.tBodies[0].rows) markPicked(each, Boolean(tensor) && each === row);
     this.showSpan(tensor);
   }
 }

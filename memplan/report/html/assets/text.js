@@ -4,6 +4,11 @@
 
 const byId = (id) => document.getElementById(id);
 
+const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+
+// A disabled button would drop the keyboard's focus.
+const setUsable = (button, isUsable) => button.setAttribute("aria-disabled", !isUsable);
+
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
@@ -35,8 +40,13 @@ function formatSize(bytes) {
   return `${(bytes / unit.bytes).toFixed(unit.digits)} ${unit.name}`;
 }
 
+// As percent in wording.py.
+const formatPercent = (share) => `${(100 * share).toFixed(share >= 0.0005 && share < 0.0995 ? 1 : 0)}%`;
 const formatCount = (count) => count.toLocaleString("en");
 const spaced = (category) => category.replaceAll("_", " ");
+
+// As the macro `unbroken` in parts.html.
+const unbroken = (parts) => parts.flatMap((part) => [" ", element("span", { className: "part" }, part)]).slice(1);
 
 function enableCopying(box) {
   const [code, button] = box.children;

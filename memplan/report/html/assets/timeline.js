@@ -2,9 +2,18 @@
 "use strict";
 
 const LIVE_TENSORS_SHOWN = 6;
+const SLACK = "slack_and_scratch";
 
 const peakIndex = (plan) => plan.in_use_bytes.indexOf(highest(plan.in_use_bytes));
 const isLive = (tensor, progress) => tensor.start <= progress && progress <= tensor.end;
+
+const tensorBytesAt = (plan, index) => sum(Object.values(plan.bytes_by_category).map((sizes) => sizes[index]));
+
+// The allocator holds more than the tensors, and that is the top of the stack.
+function bytesAt(plan, category, index) {
+  if (category === SLACK) return Math.max(plan.in_use_bytes[index] - tensorBytesAt(plan, index), 0);
+  return plan.bytes_by_category[category]?.[index] ?? 0;
+}
 
 // A point's value holds until the next point, as it does in a trace.
 const stepsX = (progress) => progress.flatMap((start, index) => [100 * start, 100 * (progress[index + 1] ?? 1)]);
@@ -21,10 +30,13 @@ class Timeline {
     this.addStack();
     this.addLines();
     this.addMarks();
-    this.enableZoom();
-    onPointer(this.chart, "mousemove", ({ x }) => this.pointAt(x));
-    onPointer(this.chart, "tap", ({ x }) => this.pointAt(x));
-    onPointer(this.chart, "mouseleave", () => this.describe(peakIndex(this.plan)));
+    this.zoom = new Zoom(this.chart, () => 100 * this.plan.progress[this.picked]);
+    // Pointing shows a moment in passing. A click, a tap or a key picks one, to which the chart returns.
+    onPointer(this.chart, "mousemove", ({ x }) => this.describe(this.indexAt(x)));
+    onPointer(this.chart, "mouseleave", () => this.describe(this.picked));
+    onTap(this.chart, ({ x }) => this.pick(this.indexAt(x)));
+    onArrows("timeline-chart", (count) => this.goTo(this.picked + count));
+    byId("to-peak").onclick = () => this.goTo(peakIndex(this.plan));
   }
 
   scaled(sizesBytes) {
@@ -33,7 +45,7 @@ class Timeline {
 
   addStack() {
     const categories = new Set(this.plans.flatMap((plan) => Object.keys(plan.bytes_by_category)));
-    this.areas = [...categories].map((category) => {
+    this.areas = [...categories, SLACK].map((category) => {
       const area = new Bokeh.VArea({ x: field("x"), y1: field("y1"), y2: field("y2"), fill_alpha: 0.8 });
       return [category, addGlyph(this.chart, area, { fill_color: category }, { x: [], y1: [], y2: [] })];
     });
@@ -64,7 +76,7 @@ class Timeline {
   }
 
   addToggle(model, topBytes, entry) {
-    const box = element("input", { type: "checkbox", checked: model.visible });
+    const box = element("input", { type: "checkbox", checked: model.visible, autocomplete: "off" });
     box.onchange = () => {
       model.visible = box.checked;
       this.fitHeight();
@@ -77,43 +89,9 @@ class Timeline {
   addMarks() {
     this.cursor = addRule(this.chart, "height", 0, "ink", "solid", 0.75);
     this.turn = addRule(this.chart, "height", 0, "muted", "dotted", 1);
-    this.turnLabel = new Bokeh.Label({
-      text: "backward pass",
-      text_font: getComputedStyle(document.body).fontFamily,
-      text_font_size: "11px",
-      text_baseline: "top",
-      x: 0,
-      y: 0,
-      x_offset: 5,
-    });
-    this.chart.add_layout(painted(this.turnLabel, { text_color: "muted", background_fill_color: "card" }));
+    this.turnLabel = addLabel(this.chart, "backward pass", { text_baseline: "top", x: 0, y: 0, x_offset: 5 }, "muted");
     this.span = new Bokeh.BoxAnnotation({ visible: false, fill_alpha: 0.25, line_alpha: 1 });
     this.chart.add_layout(painted(this.span, { fill_color: "span", line_color: "span" }));
-  }
-
-  enableZoom() {
-    const range = this.chart.x_range;
-    // A finger that drags must still scroll the page.
-    if (!matchMedia("(pointer: coarse)").matches) {
-      this.chart.add_tools(new Bokeh.BoxZoomTool({ dimensions: "width" }));
-    }
-    const zoom = (factor) => {
-      const width = Math.min(Math.max((range.end - range.start) * factor, 0.5), 100);
-      const isInView = range.start <= this.cursor.location && this.cursor.location <= range.end;
-      const middle = isInView ? this.cursor.location : (range.start + range.end) / 2;
-      const start = Math.min(Math.max(middle - width / 2, 0), 100 - width);
-      range.setv({ start, end: start + width });
-    };
-    byId("zoom-in").onclick = () => zoom(0.5);
-    byId("zoom-out").onclick = () => zoom(2);
-    byId("zoom-reset").onclick = () => zoom(Infinity);
-    const sayRange = () => {
-      const isWhole = range.end - range.start >= 100;
-      byId("zoom-range").textContent = isWhole ? "" : `Showing ${range.start.toFixed(1)}% to ${range.end.toFixed(1)}%.`;
-      byId("zoom-out").disabled = byId("zoom-reset").disabled = isWhole;
-    };
-    range.change.connect(sayRange);
-    sayRange();
   }
 
   stack(plan) {
@@ -121,14 +99,15 @@ class Timeline {
     const x = stepsX(plan.progress);
     let belowBytes = plan.progress.map(() => 0);
     for (const [category, area] of this.areas) {
-      const aboveBytes = belowBytes.map((bytes, index) => bytes + (plan.bytes_by_category[category]?.[index] ?? 0));
+      const aboveBytes = belowBytes.map((bytes, index) => bytes + bytesAt(plan, category, index));
       area.data_source.data = { x, y1: this.scaled(belowBytes), y2: this.scaled(aboveBytes) };
       belowBytes = aboveBytes;
     }
     this.turn.visible = this.turnLabel.visible = plan.backward_start !== null;
     this.turn.location = this.turnLabel.x = 100 * plan.backward_start;
     this.fitHeight();
-    this.describe(peakIndex(plan));
+    byId("one-run").hidden = plan.is_the_predicted_peak;
+    this.pick(peakIndex(plan));
   }
 
   fitHeight() {
@@ -141,8 +120,21 @@ class Timeline {
     this.span.setv(tensor ? { visible: true, left: 100 * tensor.start, right: 100 * tensor.end } : { visible: false });
   }
 
-  pointAt(percent) {
-    this.describe(Math.max(this.plan.progress.findLastIndex((start) => 100 * start <= percent), 0));
+  indexAt(percent) {
+    return Math.max(this.plan.progress.findLastIndex((start) => 100 * start <= percent), 0);
+  }
+
+  pick(index) {
+    this.picked = clamp(index, 0, this.plan.progress.length - 1);
+    this.describe(this.picked);
+    const chart = byId("timeline-chart");
+    chart.ariaValueNow = this.cursor.location;
+    chart.ariaValueText = byId("moment-title").textContent;
+  }
+
+  goTo(index) {
+    this.pick(index);
+    this.zoom.follow(this.cursor.location);
   }
 
   describe(index) {
@@ -157,15 +149,14 @@ class Timeline {
         element("b", {}, formatSize(bytes)),
       );
     this.cursor.location = 100 * progress;
-    const where = index === peakIndex(plan) ? "the peak" : `${(100 * progress).toFixed(1)}%`;
+    const isPeak = index === peakIndex(plan) && plan.is_the_predicted_peak;
+    const where = isPeak ? "the peak" : `${(100 * progress).toFixed(1)}%`;
     byId("moment-title").textContent = `Predicted at ${where}: ${formatSize(plan.in_use_bytes[index])}`;
     byId("moment-op").textContent = byId("moment-op").title = this.data.strings[plan.ops[index]];
 
-    const parts = Object.entries(plan.bytes_by_category).map(([category, sizes]) => [category, sizes[index]]);
-    const restBytes = parts.reduce((rest, [, bytes]) => rest - bytes, plan.in_use_bytes[index]);
+    const categories = [...Object.keys(plan.bytes_by_category), SLACK].reverse();
     byId("moment-categories").replaceChildren(
-      entry("inset", "slack and scratch", Math.max(restBytes, 0)),
-      ...parts.reverse().map(([category, bytes]) => entry(category, spaced(category), bytes)),
+      ...categories.map((category) => entry(category, spaced(category), bytesAt(plan, category, index))),
     );
     const live = plan.tensors.filter((tensor) => isLive(tensor, progress)).slice(0, LIVE_TENSORS_SHOWN);
     byId("moment-tensors").replaceChildren(
