@@ -1,15 +1,22 @@
-"""The HTML report, on made-up Results, in headless Chromium. A load costs seconds, so tests share pages."""
+"""What the HTML report shows, in headless Chromium. A load costs seconds, so tests share pages."""
 
+import io
 import math
+import re
 import shlex
 import shutil
 from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from processes import memplan
+from rich.console import Console
 
 from memplan.detail import BatchPoint, Explanation, MemoryTimeline, Origin, Span, TensorLife
+from memplan.report import sketches
 from memplan.report.html import write_page
+from memplan.report.page import Page
+from memplan.report.wording import extra_time
 from memplan.result import (
     Candidate,
     CurvePoint,
@@ -31,6 +38,12 @@ ODD = (
     "${x} @{x} $$x^2$$ {{7*7}} &amp; 层Ωя"
 )
 TIMELINE, CURVE = "#timeline-chart", "#curve-chart"
+TINY_MODEL = """
+import keras
+
+def build():
+    return keras.Sequential([keras.Input((1,)), *(keras.layers.Dense(64, "tanh") for _ in range(8))])
+"""
 expect.set_options(timeout=30_000)
 
 
@@ -68,12 +81,13 @@ def plan(name, peak_mib, **fields):
     return PlanReport(**{"name": name, "checkpoint_nodes": [], "compute_overhead": 0.0} | peaks | fields)
 
 
-def point(size_mib, overhead, nodes):
+def point(size_mib, overhead, nodes, flags=None):
     return CurvePoint(
         required_bytes=size_mib * MIB - 1,
         predicted_peak_bytes=size_mib * MIB - 1,
         compute_overhead=overhead,
         checkpoint_nodes=nodes,
+        flags=flags,
     )
 
 
@@ -93,6 +107,18 @@ def result(command, *plans, **fields):
     return Result(**defaults | fields, command=command, plans=plans, resident_bytes=10 * MIB)
 
 
+# The last of conv2's is gone by the peak, and conv3's gradient op has "conv2" inside its name.
+LAYERED = [
+    tensor("pool1_pad", 50, 0, 1),
+    tensor("conv2_block1_out", 40, 0, 1),
+    tensor("conv2_block2_out", 30, 0, 1),
+    tensor("conv3_out/Conv2DBackpropInput", 20, 0, 1).model_copy(update={"layer": "conv3_out"}),
+    tensor("conv2_block1_in", 5, 0, 0.25),
+]
+BY_LAYER = {each.layer: each.size_bytes for each in LAYERED[:4]}
+CARD_NOTE = f"{ODD} offers 150.0 MiB: the driver takes the rest."
+
+
 def full_result():
     """Has every section, and the odd name wherever a name can be."""
     tensors = [tensor("early", 30, 0, 0.25), tensor(ODD, 20, 0.5, 0.75), tensor("late", 10, 0.75, 1)]
@@ -104,15 +130,23 @@ def full_result():
     sizes = {"predicted_peak_bytes": MIB, "required_bytes": MIB}
     return result(
         "train",
-        plan("baseline", 200, timeline=timeline(200, [tensor("whole", 50, 0, 1)]), fits=False),
+        plan("baseline", 200, timeline=timeline(200, LAYERED), peak_bytes_by_layer=BY_LAYER, fits=False),
+        plan("node list", 130, checkpoint_nodes=["early", ODD], fits=False),
         plan(
             ODD,
             100,
             timeline=timeline(100, tensors),
+            fits=True,
+            peak_bytes_by_layer={ODD: 20 * MIB},
+            peak_bytes_by_device={ODD: 100 * MIB, "GPU:1": 70 * MIB},
+            why_not_split={ODD: ODD},
             kept_whole=[KeptWhole(name=ODD, kind=ODD, size_bytes=None)],
         ),
         model=ODD,
-        warnings=[ODD],
+        warnings=[ODD, f"Run `memplan train {ODD}` with --no-xla."],
+        card_bytes=150 * MIB,
+        card_note=CARD_NOTE,
+        next_command=["memplan", "train", ODD, *["--learning-rate-schedule", "a-b"] * 6],
         versions=ODD,
         data=ODD,
         losses=[1.0],
@@ -129,7 +163,11 @@ def full_result():
             op=ODD,
             differences=[Difference(kind="tensors", op=ODD, measured_bytes=2, predicted_bytes=1)],
         ),
-        curve=[point(60, 0.3, [ODD, "early"]), point(100, 0.1, ["late"]), point(200, 0, [])],
+        curve=[
+            point(60, 0.3, [ODD, "early"], ["--budget", "60MiB", "--no-split"]),
+            point(100, 0.1, ["late"]),
+            point(200, 0, []),
+        ],
         by_batch=[
             BatchPoint(batch_size=size, baseline_peak_bytes=25 * size * MIB, plan_peak_bytes=12 * size * MIB)
             for size in (4, 8, 16)
@@ -154,33 +192,56 @@ def full_result():
     )
 
 
-@pytest.fixture(scope="module")
-def opened(tmp_path_factory):
-    """Opens a result's page, and fails on any console error or warning, and on any request."""
+def scalable_result(**fields):
+    """Each example adds 25 MiB to the peak, or 12.5 under the plan. A tenth more than that is required."""
+    plans = (
+        plan("baseline", 200, required_bytes=220 * MIB, timeline=timeline(190, [])),
+        plan("full plan", 100, required_bytes=110 * MIB),
+    )
+    by_batch = [
+        BatchPoint(batch_size=size, baseline_peak_bytes=25 * size * MIB, plan_peak_bytes=25 * size * MIB // 2)
+        for size in (6, 8, 12)
+    ]
+    defaults = {"budget_bytes": 120 * MIB, "by_batch": by_batch, "curve": [point(60, 0.3, [])]}
+    return result("suggest", *plans, **defaults | fields)
+
+
+@contextmanager
+def browser_pages(tmp_path_factory):
+    """Yields a function that opens a result's page. That fails on any console message, and on any request."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if chromium is None:
         pytest.skip("Chromium is not on PATH")
 
     @contextmanager
-    def open_page(shown):
+    def open_page(shown, width=1280, **options):
         path = tmp_path_factory.mktemp("page") / "report.html"
         write_page(shown, path)
-        page, problems, requests = context.new_page(), [], []
+        context = browser.new_context(
+            viewport={"width": width, "height": 900},
+            permissions=["clipboard-read", "clipboard-write"],
+            **options,
+        )
+        page, problems, requests = context.new_page(), [], set()
         page.on(
             "console", lambda message: message.type in ("error", "warning") and problems.append(message.text)
         )
-        page.on("pageerror", problems.append)
-        page.on("request", lambda request: request.url.startswith("data:") or requests.append(request.url))
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("request", lambda request: request.url.startswith("data:") or requests.add(request.url))
         page.goto(path.as_uri())
         page.wait_for_selector("body[data-ready]")
         yield page
-        page.close()
-        assert (problems, requests) == ([], [path.as_uri()])
+        context.close()
+        assert (problems, requests) == ([], {path.as_uri()})
 
     with sync_playwright() as playwright:
-        context = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"]).new_context(
-            viewport={"width": 1280, "height": 900}, permissions=["clipboard-read", "clipboard-write"]
-        )
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
+        yield open_page
+
+
+@pytest.fixture(scope="module")
+def opened(tmp_path_factory):
+    with browser_pages(tmp_path_factory) as open_page:
         yield open_page
 
 
@@ -271,7 +332,112 @@ def test_picking_a_point_shows_its_nodes_and_a_command_to_copy(page):
     assert page.text_content("#point-nodes") == f"{ODD}\nearly"
     page.click("#curve .command button")
     copied = page.evaluate("navigator.clipboard.readText()")
-    assert shlex.split(copied) == ["memplan", "train", ODD, "--batch-size", "8", "--budget", "60MiB"]
+    flags = "--batch-size", "8", "--budget", "60MiB", "--no-split"
+    assert shlex.split(copied) == ["memplan", "train", ODD, *flags]
+
+
+def test_a_point_warns_if_it_is_above_the_card_or_no_flags_repeat_it(page):
+    def notes(size_mib, overhead):
+        page.mouse.click(*pixel(page, CURVE, size_mib, overhead))
+        expect(page.locator("#point-title")).to_have_text(f"Needs {size_mib}.0 MiB")
+        return [page.is_visible(f"#point-{note}") for note in ("above", "repeats", "searches")]
+
+    assert notes(200, 0) == [True, False, True]
+    assert "above the 150.0 MiB that the card offers" in page.inner_text("#point-above")
+    assert notes(60, 30) == [False, True, False]
+
+
+def test_the_page_says_what_the_card_offers_and_puts_the_devices_first(page):
+    assert page.text_content("#card-note") == CARD_NOTE
+    sections = page.eval_on_selector_all("section", "all => all.map(each => each.id)")
+    assert sections[:2] == ["verification", "split"]
+    assert page.locator("#split td:last-child").all_text_contents() == ["100.0 MiB", "70.0 MiB"]
+
+
+def test_the_layer_tree_agrees_with_the_terminal_and_lists_a_layers_tensors(page):
+    console = Console(file=io.StringIO())
+    sketches.layers(Page(console), full_result().plans[0], depth=2, top=9)
+    printed = [line.split() for line in console.file.getvalue().splitlines()[3:]]
+    rows = page.locator("#layers-0 tr:visible")
+    shown = [text.split() for text in rows.all_inner_texts()]
+    assert shown == [[words[-1], *words[:3]] for words in printed]
+    assert shown[0] == ["conv2", "70.0", "MiB", "35%"]
+
+    rows.first.click()
+    assert names(page) == ["conv2_block1_out", "conv2_block2_out"]
+    assert page.inner_text("#tensor-total").startswith("2 tensors (baseline): 70.0 MiB in all")
+    page.click("#only-layer")
+    assert len(names(page)) == len(LAYERED)
+    rows.first.locator(".toggle").click()
+    assert (rows.count(), len(names(page))) == (3, len(LAYERED))
+    page.locator("#stacked button").last.click()
+
+
+def test_a_search_prefers_whole_words_and_adds_up_its_rows(page):
+    page.locator("#stacked button").first.click()
+    page.fill("#search", "conv2")
+    assert names(page) == ["conv2_block1_out", "conv2_block2_out", "conv2_block1_in"]
+    total = "3 tensors (baseline): 75.0 MiB in all, of which 70.0 MiB is live at the peak."
+    assert page.inner_text("#tensor-total") == total
+    page.fill("#search", "backprop")
+    assert names(page) == ["conv3_out/Conv2DBackpropInput"]
+    page.fill("#search", "")
+    page.locator("#stacked button").last.click()
+
+
+def test_a_warning_shows_its_command_as_code(page):
+    assert page.locator("#warnings code").all_text_contents() == [f"memplan train {ODD}", "--no-xla"]
+    assert "`" not in page.text_content("#warnings")
+
+
+def test_every_swatch_stands_out_from_the_page(page):
+    colours = page.eval_on_selector_all(
+        "#timeline, #moment-categories .swatch",
+        "all => all.map(each => getComputedStyle(each).backgroundColor)",
+    )
+    background, *swatches = ([int(part) for part in re.findall(r"\d+", colour)] for colour in colours)
+    assert page.locator("#moment-categories span").first.text_content() == "slack and scratch"
+    assert min(math.dist(background, swatch) for swatch in swatches) > 80
+
+
+def test_the_batch_chart_plots_what_is_required_and_marks_the_largest_sizes(opened):
+    with opened(scalable_result()) as page:
+        assert page.inner_text("#largest-batch") == (
+            "Largest batch size that fits 120.0 MiB: about 4 without a plan, about 8 with this plan, "
+            "about 16 with the smallest plan (30% more time)."
+        )
+        assert page.inner_text("#batch-readout").startswith(
+            "Batch size 8 needs about 220.0 MiB without a plan"
+        )
+        labels = "view.model.center.filter(each => each.type == 'Label')"
+        marks = f"{labels}.map(each => [each.text, each.x, each.y / view.model.y_range.end > 0.5])"
+        assert on_chart(page, "#batch-chart", marks) == [["4", 4, True], ["8", 8, True], ["16", 16, True]]
+        page.press("#batch-chart", "ArrowRight")
+        assert page.inner_text("#batch-readout").startswith("Batch size 9 ")
+
+        # This baseline's line stops short of its predicted peak, as in a result of the first release.
+        assert page.inner_text("#moment-title") == "Predicted at 50.0%: 190.0 MiB"
+        assert page.is_visible("#one-run")
+
+
+@pytest.mark.usefixtures("short_searches")
+def test_a_points_command_trains_with_that_points_plan(opened, tmp_path):
+    (tmp_path / "net.py").write_text(TINY_MODEL)
+    flags = "--batch-size", 8192, "--loss", "mse", "--optimizer", "sgd", "--device", "cpu", "--json"
+    suggested = Result.model_validate_json(memplan("suggest", "net.py:build", *flags, cwd=tmp_path).stdout)
+    with opened(suggested) as page:
+        page.press(CURVE, "Home")
+        page.press(CURVE, "ArrowRight")
+        shown = page.inner_text("#point-title"), page.inner_text("#point-figures")
+        page.click("#curve .command button")
+        _, *words = shlex.split(page.evaluate("navigator.clipboard.readText()"))
+    run = "--steps", 1, "--tolerance", "1000%", "--json"
+    got = Result.model_validate_json(memplan(*words, *run, cwd=tmp_path).stdout).plans[-1]
+    assert got.rerun_ops > 0
+    assert shown == (
+        f"Needs {format_size(got.required_bytes)}",
+        f"Predicted peak {format_size(got.predicted_peak_bytes)}, for {extra_time(got)}.",
+    )
 
 
 def test_the_table_sorts_searches_and_pages(page):
@@ -299,15 +465,18 @@ def test_a_row_shows_its_span_on_the_timeline(page):
 @pytest.mark.every_version
 def test_the_baseline_can_be_stacked_instead(page):
     page.locator("#stacked button").first.click()
-    assert names(page) == ["whole"]
+    assert names(page) == [each.name for each in LAYERED]
     assert page.text_content("#moment-title") == "Predicted at the peak: 200.0 MiB"
+    assert not page.is_visible("#one-run")
     page.locator("#stacked button").last.click()
 
 
 def test_odd_names_stay_text(page):
     places = "title header #lines #stacked #tensors #why #plans #levers #candidates #kept-whole #verification"
-    for place in [*places.split(), "#trace", "#training", "#servers", "#warnings", "#origin"]:
+    places += " #trace #training #servers #warnings #origin #split #layers-1 #not-split"
+    for place in places.split():
         assert ODD in page.text_content(place), place
+    assert shlex.split(page.text_content("#node-list code")) == [f"early,{ODD}"]
     assert page.evaluate("[window.ran, document.images.length]") == [None, 0]
     # Bokeh would interpret some of the name, so it gets none.
     charts = page.evaluate(
