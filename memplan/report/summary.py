@@ -35,6 +35,6 @@ def _largest(sizes_bytes: Mapping[str, int]) -> str:
 
 def _what_it_does(plan: PlanReport) -> str:
     if not plan.rerun_ops:
-        return "it reruns no op"
+        return "" if plan.transforms else "it reruns no op"
     kept, rerun = counted(len(plan.checkpoint_nodes), "tensor"), counted(plan.rerun_ops, "op")
     return f"it keeps {kept} for the backward pass, and reruns {rerun}"

@@ -42,7 +42,7 @@ def result(step):
 
 def rendered(result, encoding="utf-8", **options):
     file = io.TextIOWrapper(io.BytesIO(), encoding=encoding)
-    render(result, Console(file=file, width=80), **options)
+    render(result, Console(file=file, width=80), details=True, **options)
     file.flush()
     return file.buffer.getvalue().decode(encoding)
 

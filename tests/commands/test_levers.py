@@ -9,10 +9,12 @@ import pytest
 from logdirs import stored
 from processes import memplan
 
+from memplan.cli.next_command import following
 from memplan.cli.output import print_node_list
 from memplan.cli.report_flags import ReportFlags
 from memplan.commands import analyze_model, suggest_plan, train_model
 from memplan.errors import InputError, NoPlanFitsError
+from memplan.progress import Progress
 from memplan.report.page import plain_console
 from memplan.report.terminal import render
 from memplan.sizes import MIB
@@ -53,6 +55,10 @@ def line():
     model = keras.Sequential([keras.Input((1,)), first, layers.Dense(1, kernel_initializer="ones")])
     y = np.float32([[0.1], [0.2], [0.1], [12.0]])
     return memplan.Workload(model, "mse", dataset=(np.ones((4, 1), "float32"), y))
+
+
+def heavy():
+    return keras.Sequential([keras.Input((512, 1024)), layers.Dense(1024, "relu"), layers.Dense(1024)])
 
 
 def wide():
@@ -166,6 +172,7 @@ def test_where_nothing_fits_each_lever_has_its_own_peak_and_fits_as_shown(folder
     result = suggest_plan(request(), **target)
     levers = {lever.flags[0]: lever for lever in result.levers}
     assert result.fits is False
+    assert [lever.flags[0] for lever in result.levers if lever.is_cheapest] == ["--accumulate"]
     assert list(levers) == ["--accumulate", "--precision", "--optimizer", "--num-clones"]
     assert all(lever.fits == (lever.required_bytes <= 20 * MIB) for lever in result.levers)
     for flag in ("--accumulate", "--precision", "--num-clones"):  # the optimizer's state is small here
@@ -187,9 +194,41 @@ def test_where_nothing_fits_each_lever_has_its_own_peak_and_fits_as_shown(folder
         print_node_list(result, ReportFlags())
 
 
-def test_levers_that_do_not_apply_are_left_out(folder):
+def test_levers_that_do_not_apply_are_left_out(folder, short_searches):
     request = ModelRequest(
         f"{folder}/models.py:wide", loss="mse", optimizer="sgd", precision="mixed_float16", xla=False
     )
-    result = suggest_plan(request, batch_size=1, budget="1.5MiB", device="t4", time_limit_seconds=0.1)
+    result = suggest_plan(request, batch_size=1, budget="1.5MiB", device="t4")
     assert (result.fits, result.levers) == (False, [])
+
+
+def test_levers_that_fit_only_together_are_named_as_a_set(folder, short_searches):
+    """Its weights take 8 MiB, Adam 16, and each example's tensors about 10."""
+    request = partial(ModelRequest, f"{folder}/models.py:heavy", loss="mse", xla=False, split=False)
+    target = {"batch_size": 8, "budget": "40MiB", "device": "cpu"}
+    result = suggest_plan(request(optimizer="adam"), **target)
+    assert not any(
+        lever.fits for lever in result.levers if len(lever.flags) == 2 and "--num-clones" not in lever.flags
+    )
+    (cheapest,) = (lever for lever in result.levers if lever.is_cheapest)
+    flags = dict(zip(cheapest.flags[::2], cheapest.flags[1::2], strict=True))
+    assert flags.keys() == {"--accumulate", "--optimizer"}
+    followed = request(optimizer=flags["--optimizer"], accumulate=int(flags["--accumulate"]))
+    assert suggest_plan(followed, **target).fits
+    assert following(result, [], [])[-len(cheapest.flags) - 2 : -2] == cheapest.flags
+
+
+def test_the_verdict_comes_before_the_levers_and_a_spent_time_limit_skips_them(folder):
+    class Recorder(Progress):
+        def stage(self, description):
+            events.append(description)
+
+        answered = stage
+
+    events = []
+    request = ModelRequest(f"{folder}/models.py:wide", loss="mse", optimizer="adam", xla=False, split=False)
+    options = {"batch_size": 64, "budget": "20MiB", "device": "t4", "time_limit_seconds": 1e-6}
+    result = suggest_plan(request, progress=Recorder(), **options)
+    assert events[-1].startswith("No plan fits 20.0 MiB. The lowest peak found is")
+    assert result.levers == []
+    assert any("time limit ended the search for other levers" in warning for warning in result.warnings)

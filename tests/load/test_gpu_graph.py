@@ -11,14 +11,19 @@ import tensorflow as tf
 from processes import memplan
 
 from memplan.analyze.devices.device import find_device
+from memplan.analyze.explain.buffers import describe_tensor
+from memplan.analyze.node_names import resolve_nodes
 from memplan.analyze.search.planner import Planner
 from memplan.analyze.simulate.predictor import Predictor
 from memplan.commands import analyze_model, suggest_plan
+from memplan.commands.graphs import GraphSource
 from memplan.errors import InputError
 from memplan.load.capture.function import capture_step
 from memplan.load.out_of_memory import is_out_of_host_memory, is_out_of_memory
 from memplan.load.trace_file import read_trace
+from memplan.progress import Progress
 from memplan.sizes import MIB
+from memplan.topology import Topology
 from memplan.workload import ModelRequest
 
 CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
@@ -194,6 +199,10 @@ def test_a_plan_for_two_absent_cards_is_made_again_for_the_cpu_that_trains(tmp_p
     result = json.loads(memplan("suggest", *model, *flags, "--json", cwd=tmp_path).stdout)
     assert (result["device"], result["fits"]) == ("a100-40gb", True)
     assert any("LayoutOptimizer" in name for name in result["plans"][-1]["schedule"])
+    listed = result["plans"][-2]
+    assert not any(
+        "LayoutOptimizer" in name or "gradient_tape" in name for name in listed["checkpoint_nodes"]
+    )
     stored = json.loads((tmp_path / "plan.json").read_text())
     assert stored["workspace_limit_bytes"] == result["plans"][-1]["workspace_limit_bytes"] == 8 << 20
 
@@ -257,3 +266,19 @@ def test_a_recorded_step_can_be_planned():
     source = str(TRACES / "alexnet_b128_v100" / "events.tfevents")
     result = suggest_plan(source, batch_size=128, device="v100-16gb", budget="min", workspace_limit=0)
     assert result.plans[-1].required_bytes < 0.8 * result.plans[0].required_bytes
+
+
+def test_a_transpose_is_named_after_its_tensor_and_a_slot_after_its_layer():
+    request = ModelRequest("unet", model_args=("filters=8", "depth=2"), optimizer="adam", xla=False)
+    graph = GraphSource(request, Topology(), find_device("t4"), False, Progress()).plans(2, []).graph
+    transposes = {op: name for op, name in graph.aliases.items() if name.endswith(":NCHW")}
+    assert transposes
+    assert all(resolve_nodes(graph, [name]) == [op] for op, name in transposes.items())
+
+    described = [describe_tensor(graph, at) for at, each in enumerate(graph.tensors) if each.is_handle]
+    weights, slots = (
+        sorted((each.layer, each.shape) for each in described if each.category == kind and each.shape)
+        for kind in ("weights", "optimizer_state")
+    )
+    assert set(map(str, slots)) <= set(map(str, weights))
+    assert len(slots) > len(weights)

@@ -116,7 +116,7 @@ def test_the_report_names_what_is_kept_whole_and_what_is_not_counted():
         ("random numbers", 256 * 256 * 4),
     ]
     console = Console(file=io.StringIO(), width=120)
-    render(result, console)
+    render(result, console, details=True)
     table = console.file.getvalue().partition("Kept whole")[2]
     assert all(words in table for words in ("not counted", "sine", "noise/"))
 

@@ -106,9 +106,9 @@ def training(error=0.02, **fields):
     return result("train", plan("full plan", 500, 0.12), **defaults | fields)
 
 
-def rendered(shown, terminal=False):
+def rendered(shown, terminal=False, details=True):
     file = io.StringIO()
-    render(shown, Console(file=file, width=80, force_terminal=terminal, color_system=None))
+    render(shown, Console(file=file, width=80, force_terminal=terminal, color_system=None), details=details)
     return file.getvalue()
 
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from memplan.sizes import size_argument
 
 NO_NODES, REFERENCE = "none", "reference"
 _CURVE_POINTS = 32
+_KEPT_PREDICTIONS = 8
 _ALL_REDUCES_UNDER_WAY = 2, 1
 
 
@@ -80,6 +81,8 @@ class Plans:
         self.graph = predictor.graph
         self.limit_bytes = limit_bytes
         self._for_any_goal: Search | None = None
+        # Rules, lists and curve points often share an order, and a long loop takes seconds to predict.
+        self._prediction = lru_cache(_KEPT_PREDICTIONS)(self._validated_prediction)
 
     @cached_property
     def planner(self) -> Planner:
@@ -94,9 +97,11 @@ class Plans:
         return None if variant else self
 
     def from_order(self, name: str, order: Sequence[int], checkpoint_nodes: list[str]) -> Plan:
+        return Plan(name, self._prediction(tuple(order)), checkpoint_nodes)
+
+    def _validated_prediction(self, order: tuple[int, ...]) -> Prediction:
         validate_order(self.graph, order)
-        prediction = self.predictor.predict(np.array(order, dtype=np.int64), self.limit_bytes)
-        return Plan(name, prediction, checkpoint_nodes)
+        return self.predictor.predict(np.array(order, dtype=np.int64), self.limit_bytes)
 
     def from_nodes(self, names: Sequence[str], name: str) -> Plan:
         """Makes the plan that keeps these nodes. A single name may be a rule or `none`."""
@@ -194,7 +199,8 @@ class Plans:
     def _or_unaided(self, plan: Plan, goal: Goal) -> Plan:
         """Keeps a plan from needing more than the step without one, which a search alone cannot promise."""
         required_bytes = plan.prediction.required_bytes
-        if required_bytes <= min(goal.budget_bytes or 0, self.baseline.prediction.required_bytes):
+        is_within = required_bytes <= (goal.budget_bytes or 0)
+        if is_within and (self.graph.variant or required_bytes <= self.baseline.prediction.required_bytes):
             return plan
         return min([plan, *self._rivals(required_bytes)], key=lambda each: each.prediction.required_bytes)
 
