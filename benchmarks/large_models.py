@@ -71,7 +71,7 @@ def _suggest(request: ModelRequest) -> tuple[float, str]:
 
 
 def _rehearse() -> list[str]:
-    sizes = *_LARGE, "width=4096", "length=2048"
+    sizes = *_LARGE, "width=4096", "sequence=2048"
     request = ModelRequest(
         "gpt", model_args=sizes, optimizer="adam", precision="mixed_bfloat16", shard_optimizer=True
     )
