@@ -3,13 +3,14 @@
 import re
 from dataclasses import replace
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
 from step_graphs import training_step
 
 from memplan.analyze.devices.device import find_device
 from memplan.analyze.plans.plan import Plans
-from memplan.analyze.search import best_plan
+from memplan.analyze.search import best_plan, whole_curve
 from memplan.analyze.search.blocks import twin_groups
 from memplan.analyze.search.goal import Goal
 from memplan.analyze.simulate.predictor import Predictor
@@ -48,8 +49,10 @@ def test_a_deep_step_gets_one_list_for_its_blocks_and_nearly_as_cheap_a_plan(mon
     budget_bytes = fresh_plans(graph).baseline.prediction.required_bytes * 2 // 3
     one_by_one = suggest(graph, budget_bytes).full.prediction
     monkeypatch.setattr(best_plan, "_MOST_NODES_ONE_BY_ONE", 100)
+    spy = Mock(wraps=whole_curve.block_by_block)
+    monkeypatch.setattr(whole_curve, "block_by_block", spy)
     by_block = suggest(graph, budget_bytes).full.prediction
-    assert by_block.order.tolist() != one_by_one.order.tolist()
+    spy.assert_called_once()
     assert by_block.required_bytes <= budget_bytes
     assert by_block.compute_overhead < one_by_one.compute_overhead + 0.03
 

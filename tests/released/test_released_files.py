@@ -65,10 +65,22 @@ def assert_same_order(stored, ran):
     assert any(ran == sorted(stored, key=lambda op: op >= start) for start in update_starts)
 
 
+def large_runs(plan):
+    """One replica's ops that make a MiB or more, in the order in which they run and run again."""
+    nodes, schedule = plan["replica_order"]["nodes"], plan["replica_order"]["schedule"]
+    runs = [nodes[at] for at in schedule if nodes[at][1] >= 1 << 20]
+    assert runs
+    return runs
+
+
 def assert_ran_as_stored(stored, saved_again, notices):
     assert any(REPLANNED in notice for notice in notices) != has_these_libraries(stored), notices
     assert saved_again["budget_bytes"] == stored["budget_bytes"]
-    if has_these_libraries(stored):
+    if has_these_libraries(stored) and stored.get("replica_order"):  # its gradients now go in buckets
+        assert large_runs(saved_again) == large_runs(stored)
+        migrated = "order", "replica_order", "graph_fingerprint"
+        assert_whole({key: value for key, value in stored.items() if key not in migrated}, saved_again)
+    elif has_these_libraries(stored):
         assert_same_order(stored["order"], saved_again["order"])
         assert_whole({key: value for key, value in stored.items() if key != "order"}, saved_again)
 

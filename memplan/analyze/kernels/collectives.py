@@ -12,6 +12,10 @@ _CHUNK_ALIGNMENT_BYTES = 64
 _MOST_CHUNKS_APART = 7
 
 
+def is_all_reduce(op: Op) -> bool:
+    return op.type == "CollectiveReduceV2"
+
+
 def ring_chunks(graph: Graph, op: Op, device: Device) -> Steps:
     """Lists an all-reduce's buffers: each replica receives all but one of the equal chunks separately."""
     if device.is_gpu and op.attrs.get("communication_hint") == "nccl":  # it has buffers of its own

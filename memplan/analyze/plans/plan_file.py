@@ -24,6 +24,7 @@ from memplan.topology import Topology
 
 VERSION = 1
 _GPU_GRAPH_REVISION = 2  # raise it when the same step gets other ops on a GPU
+_REPLICA_GRAPH_REVISION = 2  # and this one when its replicas exchange gradients through other ops
 _MAKE_ONE = "Make one with `memplan suggest MODEL -o plan.json`."
 
 
@@ -42,6 +43,7 @@ class PlanFile(BaseModel):
     versions: str
     optimised_for: str = ""
     gpu_graph_revision: int = 1
+    replica_graph_revision: int = 1
     precision: str | None = None  # None in a file that does not say
     xla: bool = False
     workspace_limit_bytes: int | None = Field(default=None, ge=0, lt=1 << 62)
@@ -177,12 +179,11 @@ class PlanFile(BaseModel):
         )
 
     def _is_rearranged(self, graph: Graph) -> bool:
-        """Tells whether the graph holds the same replicas in another arrangement."""
+        """Tells whether the graph holds the same replicas in another arrangement, or joined by other ops."""
         traced = self.traced_clones or self.num_clones
-        return self.replica_order is not None and (traced, self.topology) != (
-            graph.num_clones,
-            graph.batch.topology,
-        )
+        is_moved = (traced, self.topology) != (graph.num_clones, graph.batch.topology)
+        is_older = self.replica_graph_revision < _REPLICA_GRAPH_REVISION
+        return self.replica_order is not None and (is_moved or is_older)
 
     def _order_for(self, plans: Plans) -> list[int] | None:
         if plans.graph.fingerprint == self.graph_fingerprint:
@@ -244,6 +245,7 @@ def plan_text(model: str, predictor: Predictor, plan: Plan, goal: Goal) -> str:
         versions=graph.backend.versions,
         optimised_for=graph.backend.gpu,
         gpu_graph_revision=_GPU_GRAPH_REVISION,
+        replica_graph_revision=_REPLICA_GRAPH_REVISION,
         precision=graph.backend.precision,
         xla=graph.backend.xla,
         workspace_limit_bytes=predictor.workspace_limit_bytes,

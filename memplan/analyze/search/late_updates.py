@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from memplan.analyze.graph.records import Graph, Phase
+from memplan.analyze.kernels.collectives import is_all_reduce
 
 
 def with_late_updates(graph: Graph, order: Sequence[int], under_way: int) -> list[int]:
@@ -28,7 +29,7 @@ def with_late_updates(graph: Graph, order: Sequence[int], under_way: int) -> lis
             waits_for[index] = number
             continue
         release(started if graph.is_in_tail(index) else number)
-        if op.type == "CollectiveReduceV2":
+        if is_all_reduce(op):
             if op.collective != latest:
                 started, latest = started + 1, op.collective
                 release(started - under_way)

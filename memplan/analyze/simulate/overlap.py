@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memplan.analyze.kernels.collectives import is_all_reduce
 from memplan.analyze.simulate.predictor import Prediction, Predictor
 
 LANES = 4  # stretches under way at once
@@ -79,7 +80,7 @@ def overlapping_all_reduces(predictor: Predictor, prediction: Prediction, limit_
         set(),
     )
     for number, members in graph.collectives.items():
-        sums = [graph.ops[op].outputs[0] for op in members if graph.ops[op].type == "CollectiveReduceV2"]
+        sums = [graph.ops[op].outputs[0] for op in members if is_all_reduce(graph.ops[op])]
         readers = [first_run[op] for tensor in sums for op in graph.consumers[tensor]]
         if not (readers and in_place.issuperset(sums)):
             continue
