@@ -31,7 +31,10 @@ STAYS_ON_THE_CARD = (
 
 def can_offload_state(model: Any) -> bool:
     is_alone = isinstance(model, keras.Model) and model.distribute_strategy.num_replicas_in_sync == 1
-    return is_alone and model.built and bool(model.trainable_weights) and model.optimizer is not None
+    if not (is_alone and model.built and model.trainable_weights and model.optimizer is not None):
+        return False
+    devices = {weight.value.device for weight in model.trainable_weights}
+    return len(devices) == len({"GPU" in device for device in devices})  # not split over several cards
 
 
 class OffloadedState(Transform):

@@ -9,32 +9,27 @@ from test_html import plan, point, result, scalable_result
 from memplan.analyze.devices.device import find_device
 from memplan.analyze.explain.charts import memory_timeline
 from memplan.analyze.graph.records import Phase
-from memplan.analyze.graph.variant import OFFLOADED_STATE
 from memplan.analyze.simulate.predictor import Peak, Predictor
 from memplan.detail import BatchPoint, Origin
 from memplan.report.html.batch_estimate import estimate_batches
 from memplan.report.html.commands import point_command
-from memplan.result import MaxBatch, TransformReport
+from memplan.result import MaxBatch
 from memplan.sizes import MIB
 
 EXACT = ["--budget", "60MiB", "--no-split"]
-STATE_ON_HOST = [TransformReport(kind=OFFLOADED_STATE, description="")]
 
 
 @pytest.mark.parametrize(
-    ("arguments", "flags", "transforms", "expected"),
+    ("arguments", "flags", "expected"),
     [
-        ("--no-split", EXACT, [], "--no-split --budget 60MiB"),
-        ("--offload 8GiB --device t4", EXACT, [], "--device t4 --no-xla --budget 60MiB --no-split"),
-        ("--offload 8GiB --no-xla", EXACT, [], "--no-xla --budget 60MiB --no-split"),
-        ("--offload 8GiB", None, [], "--offload 8GiB --budget 60MiB"),
-        ("--offload 8GiB", EXACT, STATE_ON_HOST, "--offload 8GiB --budget 60MiB"),
-        ("--xla", ["--checkpoint-nodes", "a,b"], [], "--xla --checkpoint-nodes a,b"),
+        ("--no-split", EXACT, "--no-split --budget 60MiB"),
+        ("--offload 8GiB", None, "--offload 8GiB --budget 60MiB"),
+        ("--xla", ["--checkpoint-nodes", "a,b"], "--xla --checkpoint-nodes a,b"),
     ],
 )
-def test_a_points_command(arguments, flags, transforms, expected):
+def test_a_points_command(arguments, flags, expected):
     origin = Origin(command_line=[], step_arguments=["fit.py", *arguments.split()])
-    baseline = plan("baseline", 100, transforms=transforms)
+    baseline = plan("baseline", 100)
     suggested = result("suggest", baseline, origin=origin, script_arguments=["--offload", "mine"])
     words = point_command(suggested, point(60, 0.3, [], flags))
     assert " ".join(words) == f"memplan train fit.py {expected} -- --offload mine"

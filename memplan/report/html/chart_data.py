@@ -5,7 +5,7 @@ from typing import Any
 
 from memplan.report import wording
 from memplan.report.html.batch_estimate import BatchEstimate
-from memplan.report.html.commands import is_repeatable, point_command, unbroken_parts
+from memplan.report.html.commands import point_command, unbroken_parts
 from memplan.report.html.headline import leading_plan, measured_peak_bytes
 from memplan.report.html.layer_rows import NO_LAYER, layer_rows
 from memplan.report.wording import observed
@@ -73,7 +73,7 @@ def _curve_point(result: Result, point: CurvePoint, strings: _Strings) -> dict[s
         "overhead": wording.percent(point.compute_overhead),
         "nodes": [strings[node] for node in point.checkpoint_nodes],
         "command": unbroken_parts(point_command(result, point)) if result.can_train else None,
-        "is_repeatable": is_repeatable(result, point),
+        "is_repeatable": point.flags is not None,
     }
 
 
