@@ -215,7 +215,10 @@ class Levers:
         request = {name: value for change in changes for name, value in change.request.items()}
         topology = self._source.topology
         clones = topology.num_clones * max(change.more_cards for change in changes)
-        source = self._source.over(replace(topology, num_clones=clones)).changed(**request)
+        source = self._source
+        if clones != topology.num_clones:  # which a live step refuses
+            source = source.over(replace(topology, num_clones=clones))
+        source = source.changed(**request)
         offload_bytes = max(self._goal.offload_bytes, *(change.offload_bytes for change in changes))
         changes = tuple(sorted(changes, key=lambda change: change.price is not Price.CARDS))
         flags = [word for change in changes for word in change.flags]

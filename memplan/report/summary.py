@@ -10,6 +10,7 @@ from memplan.result import PlanReport, Result
 from memplan.sizes import format_size
 
 _MOST_PARTS = 3
+_LEAST_SHARE = 0.01
 
 
 def peak_and_plan(page: Page, result: Result) -> None:
@@ -29,7 +30,11 @@ def peak_and_plan(page: Page, result: Result) -> None:
 
 
 def _largest(sizes_bytes: Mapping[str, int]) -> str:
-    largest = sorted(filter(sizes_bytes.get, sizes_bytes), key=lambda name: -sizes_bytes[name])
+    least_bytes = _LEAST_SHARE * sum(sizes_bytes.values())
+    largest = sorted(
+        (name for name, size in sizes_bytes.items() if size > least_bytes),
+        key=lambda name: -sizes_bytes[name],
+    )
     return ", ".join(f"{name} {format_size(sizes_bytes[name])}" for name in largest[:_MOST_PARTS])
 
 

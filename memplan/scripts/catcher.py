@@ -120,13 +120,6 @@ class Catcher:
         from memplan.scripts.updates import Updates
 
         self.devices.hook_tensorflow()
-        if not self.devices.needs_weights:
-            from memplan.load.model.weightless import Weightless
-
-            needed = WeightsNeededError(
-                f"{self.name} reads or saves its weights, so it runs again with them."
-            )
-            self._patches.enter_context(Weightless(lambda: self.command.stop(needed))())
         updates = Updates(self._cannot_plan)
 
         def is_wanted(function: Any, trace: Any) -> bool:
@@ -162,6 +155,8 @@ class Catcher:
             versions.check_imported()  # the script may have chosen another backend
         except InputError as error:
             self.command.stop(error)
+        if keras.__name__ == "keras" and not self.devices.needs_weights:
+            self._leave_out_weights()
         for name in ("fit", "train_on_batch"):
             setattr(keras.Model, name, self._catching(getattr(keras.Model, name)))
         # Keras restores a saved model uncompiled unless its `compile` is that of the class which defines it.
@@ -175,6 +170,12 @@ class Catcher:
             return compile_model(model, *args, **kwargs)
 
         trainer.compile = compiling
+
+    def _leave_out_weights(self) -> None:
+        from memplan.load.model.weightless import Weightless
+
+        needed = WeightsNeededError(f"{self.name} reads or saves its weights, so it runs again with them.")
+        self._patches.enter_context(Weightless(lambda: self.command.stop(needed))())
 
     def _catching(self, method: Callable[..., Any]) -> Callable[..., Any]:
         signature = inspect.signature(method)

@@ -106,6 +106,6 @@ def test_an_analysis_takes_no_memory_in_proportion_to_the_batch(tmp_path):
 @pytest.mark.slow
 def test_a_script_holds_no_weights_unless_it_reads_them(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    assert "held 0" in memplan("analyze", "script.py", cwd=tmp_path).stderr
+    assert "held 0" in memplan("analyze", "script.py", cwd=tmp_path, cold=True).stderr  # Keras comes first
     again = memplan("analyze", "script.py", "--", "read", cwd=tmp_path).stderr
     assert "runs again with them" in again and "read 1.0" in again and "read 0.0" not in again

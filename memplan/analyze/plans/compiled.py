@@ -64,7 +64,9 @@ class CompiledPlans(Plans):
 
     @cached_property
     def baseline(self) -> Plan:
-        self._say_estimate("Without a plan", self._uncompiled.baseline)
+        self._say_estimate(
+            "With a plan" if self.graph.variant else "Without a plan", self._uncompiled.baseline
+        )
         return replace(self.from_order("baseline", range(len(self.graph.ops)), []), is_pinned=False)
 
     def from_order(self, name: str, order: Sequence[int], checkpoint_nodes: list[str]) -> Plan:

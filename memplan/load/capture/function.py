@@ -28,6 +28,8 @@ from memplan.load.private import graphs as private_graphs
 from memplan.load.private import xla as private_xla
 from memplan.step import Shapes, Step
 
+LAYER_NAMES = "memplan_layer_names"  # the collection in which a trace may list sets of them
+
 
 def capture_step(
     function: Any,
@@ -48,6 +50,7 @@ def capture_step(
     and make its plan cover all below the largest. With `shares_plan`, all workers will run one order.
     """
     check_ops(function.graph)
+    layer_names = layer_names or set().union(*function.graph.get_collection(LAYER_NAMES))
     slot_ids = {id(handle) for handle in slot_handles}
     slots = {inner.op.name for outer, inner in function.graph.captures if id(outer) in slot_ids}
     traced, xla = from_function(function), private_xla.is_compiled(function)

@@ -13,6 +13,8 @@ import tensorflow as tf
 
 from memplan.analyze.plans.choice import PlanChoice
 from memplan.errors import InputError
+from memplan.load.capture.function import LAYER_NAMES
+from memplan.load.model.conventions import Conventions
 from memplan.load.model.regularizers import computes_in_16_bits, regularizing_in_float32
 from memplan.load.private import keras_2
 from memplan.load.private.functions import is_compiled, replica_parts
@@ -186,6 +188,8 @@ def _on_all_replicas(model: Any, in_line: bool = False) -> Callable[..., Any]:
     elif is_compiled(train_step):  # the plan is compiled instead
         train_step = tf.function(train_step.python_function)
 
+    layer_names = tf.autograph.experimental.do_not_convert(lambda: Conventions(model).layer_names())
+
     def mean(value: Any) -> Any:
         if spans_workers(strategy):  # so that callbacks decide alike on all
             return strategy.reduce("MEAN", value, axis=None)
@@ -196,6 +200,7 @@ def _on_all_replicas(model: Any, in_line: bool = False) -> Callable[..., Any]:
         return train_step(keras.tree.map_structure(_open_if_empty, batch))
 
     def step(*parts: Any, is_whole: bool = False) -> Any:
+        tf.compat.v1.add_to_collection(LAYER_NAMES, layer_names())
         batch = parts[0] if is_whole else parts
         if keras_2.is_model(model):
             return keras_2.reduce_logs(model, strategy.run(train_step, args=(batch,)))
