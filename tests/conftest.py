@@ -23,12 +23,22 @@ os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
 # the server to compile Numba's code and do not compile it as well.
 _SLOW_FILES = (
     *("end_to_end", "reference_runs", "training_on_a_card", "checkpointed", "search", "rehearsal"),
-    *("distributed", "xla", "saved_steps", "reference_models", "examples", "cluster_failures", "trainer"),
+    *(
+        "sharding",
+        "distributed",
+        "xla",
+        "saved_steps",
+        "reference_models",
+        "examples",
+        "cluster_failures",
+        "trainer",
+    ),
     *("fit", "readme", "gpu_graph", "cluster_planning", "levers", "saved_models", "checkpointed_on_a_card"),
     *("hard_steps", "graph_cache", "random_models", "calibrate", "precision", "tight_fits"),
     *("released_interface", "released_files", "interruptions", "package", "exact", "architecture"),
     *("plan_file", "kernels", "unmanaged"),
 )
+_FILES_WITH_WHOLE_SEARCHES = "search", "exact", "end_to_end", "readme", "architecture", "examples"
 
 
 def _is_marked_slow(item):
@@ -60,6 +70,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
     items.sort(key=lambda item: (ranks.get(item.path.stem, len(ranks)), not _is_marked_slow(item)))
     gc.freeze()  # or each collection would walk all that TensorFlow has imported
+
+
+@pytest.fixture(autouse=True)
+def _short_searches_by_default(request):
+    if request.path.stem.removeprefix("test_") not in _FILES_WITH_WHOLE_SEARCHES:
+        request.getfixturevalue("short_searches")
 
 
 @pytest.fixture

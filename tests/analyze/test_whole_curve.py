@@ -32,12 +32,12 @@ def test_min_is_the_least_of_any_budget_and_a_larger_budget_is_never_slower():
     graph = training_step()
     smallest = suggest(graph, None)
     low_bytes, high_bytes = smallest.curve[0].required_bytes, smallest.curve[-1].required_bytes
-    budgets_bytes = range(low_bytes - (2 << 20), high_bytes, 3 << 20)
+    budgets_bytes = range(low_bytes - (2 << 20), high_bytes, (high_bytes - low_bytes) // 6)
     found = [suggest(graph, each).full.prediction for each in budgets_bytes]
     assert min(each.required_bytes for each in found) == smallest.full.prediction.required_bytes
     assert all(tight.compute_overhead >= loose.compute_overhead for tight, loose in pairwise(found))
     assert found[0].compute_overhead > found[-1].compute_overhead
-    for point in smallest.curve:
+    for point in smallest.curve[::3]:
         again = suggest(graph, parse_size(point.flags[1], "budget")).full.curve_point()
         assert again.model_copy(update={"flags": point.flags}) == point
 

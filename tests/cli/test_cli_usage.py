@@ -321,6 +321,6 @@ def test_the_next_command_follows_from_the_verdict_and_is_saved(run, work, tmp_p
 
 def test_a_name_in_an_error_or_a_node_list_stays_text(run, work):
     work.return_value.plans[1].checkpoint_nodes = ["$(a)", "b\\c"]
-    assert "'$(a),b\\c'" in run("suggest m").out.splitlines()
+    assert "'$(a),b\\c'" in run("suggest m --details").out.splitlines()
     work.side_effect = InputError("No node \x1b[31m\u202e.")
     assert run("analyze m").err == "error: No node \\x1b[31m\\u202e.\n"

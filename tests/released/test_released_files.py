@@ -94,7 +94,7 @@ def test_a_result_keeps_every_value(release, name):
 @each_file("result_*.json")
 def test_report_renders_a_result(release, name, tmp_path, capsys):
     stored, page, graph = read_json(release / name), tmp_path / "report.html", tmp_path / "graph.dot"
-    assert run_in_process("report", release / name, "--html", page, "--graph", graph) == 0
+    assert run_in_process("report", release / name, "--details", "--html", page, "--graph", graph) == 0
     for text in (capsys.readouterr().out, page.read_text("utf-8")):
         assert stored["model"] in text
         for plan in (stored["plans"][0], stored["plans"][-1]):

@@ -61,7 +61,7 @@ def main(limit_mib, words):
     size = BATCH_SIZE * accumulate * max(len(gpus), 1)
     # TensorFlow borrows an array that happens to be aligned, and copies any other into the heap.
     x = np.ones(BATCHES * size * 64 + 1, np.float32)[1:].reshape(-1, 64)
-    choice = {"budget": "min", "accumulate": accumulate, "xla": "xla" in words}
+    choice = {"budget": "min", "split": False, "accumulate": accumulate, "xla": "xla" in words}
     devices = [f"GPU:{index}" for index in range(len(gpus))] or ["CPU:0"]
     check, peaks_bytes = memplan.VerifyMemory(steps=1, verbose=False), []
 

@@ -163,7 +163,7 @@ def random_dag(recipe):
 )
 def test_training_is_unchanged_on_random_graphs(recipe, optimizer):
     step = assert_trains_unchanged(random_dag(recipe), optimizer, sizes=(ROWS,) * 3, budget="min")
-    assert step.plan.rerun_ops > 0
+    assert step.plan.rerun_ops > 0 or step.plan.transforms
 
 
 def captured_graph(optimizer="sgd", body=blocks):

@@ -70,7 +70,9 @@ def _timeline(result: Result, plan: PlanReport, strings: _Strings) -> dict[str, 
 
 def _curve_point(result: Result, point: CurvePoint, strings: _Strings) -> dict[str, Any]:
     return point.model_dump(exclude={"checkpoint_nodes", "flags"}) | {
-        "overhead": wording.percent(point.compute_overhead),
+        "extra_time": wording.extra_time(
+            result.plans[-1].model_copy(update={"compute_overhead": point.compute_overhead})
+        ),
         "nodes": [strings[node] for node in point.checkpoint_nodes],
         "command": unbroken_parts(point_command(result, point)) if result.can_train else None,
         "is_repeatable": point.flags is not None,

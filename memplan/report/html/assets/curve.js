@@ -40,7 +40,7 @@ function showCurve({ curve, budget_bytes, card_bytes, plan_required_bytes, strin
     mark.data_source.data = { x: [x[index]], y: [y[index]] };
     byId("point-title").textContent = `Needs ${formatSize(point.required_bytes)}`;
     byId("point-figures").textContent =
-      `Predicted peak ${formatSize(point.predicted_peak_bytes)}, for ${point.overhead} more step time.`;
+      `Predicted peak ${formatSize(point.predicted_peak_bytes)}, for ${point.extra_time}.`;
     byId("point-above").hidden = !isAboveCard(index);
     if (point.command !== null) {
       document.querySelector("#curve .command code").replaceChildren(...unbroken(point.command));
