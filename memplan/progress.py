@@ -16,7 +16,7 @@ class Progress:
         """Gives the simulator's answer, before the wait for the compiler's."""
 
     def answered(self, verdict: str) -> None:
-        """Gives the verdict, before the wait for the levers."""
+        """Gives the verdict, before the wait for a better plan or for the levers."""
 
     def started(self, step: int, fine_tuning: FineTuning | None) -> None:
         """Reports that the weights are in place, as they were after `step` steps."""

@@ -52,7 +52,7 @@ class LogDisplay(Progress):
         self._page.say(description)
 
     def answered(self, verdict: str) -> None:
-        self._page.say(f"{verdict} Trying other levers, which --no-levers skips.")
+        self._page.say(verdict)
 
     def started(self, step: int, fine_tuning: FineTuning | None) -> None:
         if step:
@@ -113,19 +113,19 @@ class LiveDisplay(LogDisplay):
 
     def answered(self, verdict: str) -> None:
         """Shows it until the report takes its place."""
-        self._verdict = [Text(verdict, "bold red")]
-        self.stage("Trying other levers, which --no-levers skips")
+        self._verdict = [Text(verdict, "bold")]
 
     def search(self, done_share: float) -> None:
         self._show_bar(done_share, f"{done_share:.0%}  Searching for a plan")
 
     def _show(self, done: int, total: int, status: str) -> bool:
+        self._verdict = []
         self._show_bar(done / total if total else 0, status)
         return False
 
     def _show_bar(self, done_share: float, description: str) -> None:
         self._bar.update(self._task, completed=done_share, description=description)
-        self._live.update(self._bar)
+        self._live.update(Group(*self._verdict, self._bar))
 
 
 @contextmanager

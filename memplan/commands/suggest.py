@@ -114,7 +114,10 @@ def suggest_plan(
         aim = replace(goal, budget_bytes=min(budget_bytes, result.card_bytes or budget_bytes))
         finder = Levers(source, found.full, plans.graph, aim, options, limit, trace_seconds)
         if finder.may_help:
-            progress.answered(" ".join(nothing_fits(result)[:2]))
+            progress.answered(
+                " ".join([*nothing_fits(result)[:2], "Trying other levers (--no-levers skips them)."])
+            )
+            progress.stage("Trying other levers")
             levers = finder.find(may_add_cards=per_device_batch_size is None and not min_devices)
         if finder.is_cut_short:
             result = result.with_parts(

@@ -229,6 +229,6 @@ def test_the_verdict_comes_before_the_levers_and_a_spent_time_limit_skips_them(f
     request = ModelRequest(f"{folder}/models.py:wide", loss="mse", optimizer="adam", xla=False, split=False)
     options = {"batch_size": 64, "budget": "20MiB", "device": "t4", "time_limit_seconds": 1e-6}
     result = suggest_plan(request, progress=Recorder(), **options)
-    assert events[-1].startswith("No plan fits 20.0 MiB. The lowest peak found is")
+    assert events[-2].startswith("No plan fits 20.0 MiB. The lowest peak found is")
     assert result.levers == []
     assert any("time limit ended the search for other levers" in warning for warning in result.warnings)

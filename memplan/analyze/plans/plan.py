@@ -24,7 +24,7 @@ from memplan.analyze.simulate.executor import orders_with_whole_sums, unpinned_o
 from memplan.analyze.simulate.predictor import Prediction, Predictor
 from memplan.progress import Progress
 from memplan.result import CurvePoint
-from memplan.sizes import size_argument
+from memplan.sizes import format_size, size_argument
 
 NO_NODES, REFERENCE = "none", "reference"
 _CURVE_POINTS = 32
@@ -238,6 +238,9 @@ class Plans:
             self._for_any_goal.aim_at(goal)
             return self._for_any_goal
         search = self._start_search(goal, time_limit_seconds, progress, leave_time)
+        is_final = not (self.graph.backend.xla or self.graph.backend.is_cost_graph)  # XLA has the last word
+        if is_final and goal.budget_bytes and goal.is_met(search.best):
+            progress.answered(f"A plan fits {format_size(goal.budget_bytes)}. Searching for the fastest.")
         search.refine()
         self._for_any_goal = search if search.is_for_any_goal else self._for_any_goal
         return search
