@@ -115,7 +115,8 @@ def need(plan: PlanReport, budget_bytes: int | None, is_lower_bound: bool = Fals
 
 def predicted_range(measurement: Measurement) -> str:
     """Returns the range in words, or nothing where the prediction is one figure."""
-    return predicted_peak(measurement) if measurement.predicted_range_bytes else ""
+    text = predicted_peak(measurement)
+    return text if " to " in text else ""
 
 
 def offset(measurement: Measurement) -> str:

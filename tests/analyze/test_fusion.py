@@ -68,7 +68,6 @@ def compiled_plans(slowdown, progress=None):
     return CompiledPlans(Predictor(graph, DEVICE), compiler, progress or Progress()), fused
 
 
-@pytest.mark.usefixtures("short_searches")
 def test_the_overhead_is_that_of_the_compiled_programs():
     plans, fused = compiled_plans(slowdown=2)
     prediction = plans.cheapest(Goal(), None, Progress()).prediction
@@ -76,7 +75,6 @@ def test_the_overhead_is_that_of_the_compiled_programs():
     assert prediction.compute_overhead > 0
 
 
-@pytest.mark.usefixtures("short_searches")
 def test_a_limit_on_the_overhead_holds_for_the_compiled_plan():
     plans, _ = compiled_plans(slowdown=1.5)
     prediction = plans.cheapest(Goal(max_overhead=0.3), None, Progress()).prediction
@@ -85,7 +83,6 @@ def test_a_limit_on_the_overhead_holds_for_the_compiled_plan():
 
 
 @pytest.mark.parametrize(("share", "compiles_baseline"), [(0.6, False), (0.9, True), (0.01, True)])
-@pytest.mark.usefixtures("short_searches")
 def test_the_baseline_is_compiled_only_if_it_may_fit_or_no_plan_does(share, compiles_baseline):
     stages, progress = [], Progress()
     progress.stage = stages.append

@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import pairwise
 from unittest.mock import Mock
 
-import pytest
 from step_graphs import training_step
 
 from memplan.analyze.devices.device import find_device
@@ -16,8 +15,6 @@ from memplan.analyze.search.goal import Goal
 from memplan.analyze.simulate.predictor import Predictor
 from memplan.progress import Progress
 from memplan.sizes import parse_size
-
-pytestmark = pytest.mark.usefixtures("short_searches")
 
 
 def fresh_plans(graph):

@@ -9,7 +9,6 @@ from processes import forked_python
 from memplan import InputError, ModelRequest, analyze_model, suggest_plan
 from memplan.report.wording import devices_needed
 
-pytestmark = pytest.mark.usefixtures("short_searches")
 NODES = "out1,out3"
 ON_THREE_GPUS = f"""
 import collections, json, pathlib, re

@@ -57,9 +57,7 @@ def test_two_clones_with_synchronised_batch_norm_train_as_one_device(start, fold
     assert_measured(result, ["CPU:0", "CPU:1"])
 
 
-def test_two_workers_run_a_plan_made_without_them_and_train_as_one_device(
-    start, folder, alone, short_searches
-):
+def test_two_workers_run_a_plan_made_without_them_and_train_as_one_device(start, folder, alone):
     flags = "--num-workers", 2, "--sync-bn", "--budget", "70%", "-o", "plan.json", "--json"
     planned = json.loads(memplan("suggest", *MODEL, *flags, cwd=folder).stdout)["plans"][-1]
     jobs = {"worker": addresses(2)}

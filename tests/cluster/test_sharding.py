@@ -73,7 +73,7 @@ def test_a_checkpoint_goes_from_one_device_to_sharded_workers_and_back(start):
     assert [abs(each["point_error"]) < 0.05 for each in workers["measurements"]] == [True, True]
 
 
-def test_levers_and_min_devices_offer_shards(folder, short_searches):
+def test_levers_and_min_devices_offer_shards(folder):
     flags = (
         "wide.py:build",
         "--model-arg",

@@ -81,7 +81,7 @@ def assert_same_variables(result, expected, tolerance):
         np.testing.assert_allclose(actual[name], value, atol=tolerance, rtol=tolerance, err_msg=name)
 
 
-def test_micro_batches_give_the_whole_batchs_update_also_across_a_resume(folder, tmp_path, short_searches):
+def test_micro_batches_give_the_whole_batchs_update_also_across_a_resume(folder, tmp_path):
     """Every batch is the whole dataset. Its indices repeat, and the first gradients are clipped."""
 
     def train(accumulate, steps, logdir, xla=None, **options):
@@ -164,7 +164,7 @@ def test_what_cannot_be_split_is_refused_with_a_fix(folder, flags, options, mess
         suggest_plan(ModelRequest(f"{folder}/models.py:text", **flags), **options)
 
 
-def test_where_nothing_fits_each_lever_has_its_own_peak_and_fits_as_shown(folder, short_searches):
+def test_where_nothing_fits_each_lever_has_its_own_peak_and_fits_as_shown(folder):
     request = partial(
         ModelRequest, f"{folder}/models.py:wide", loss="mse", optimizer="adam", xla=False, split=False
     )
@@ -194,7 +194,7 @@ def test_where_nothing_fits_each_lever_has_its_own_peak_and_fits_as_shown(folder
         print_node_list(result, ReportFlags())
 
 
-def test_levers_that_do_not_apply_are_left_out(folder, short_searches):
+def test_levers_that_do_not_apply_are_left_out(folder):
     request = ModelRequest(
         f"{folder}/models.py:wide", loss="mse", optimizer="sgd", precision="mixed_float16", xla=False
     )
@@ -202,7 +202,7 @@ def test_levers_that_do_not_apply_are_left_out(folder, short_searches):
     assert (result.fits, result.levers) == (False, [])
 
 
-def test_levers_that_fit_only_together_are_named_as_a_set(folder, short_searches):
+def test_levers_that_fit_only_together_are_named_as_a_set(folder):
     """Its weights take 8 MiB, Adam 16, and each example's tensors about 10."""
     request = partial(ModelRequest, f"{folder}/models.py:heavy", loss="mse", xla=False, split=False)
     target = {"batch_size": 8, "budget": "40MiB", "device": "cpu"}

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import memplan
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_searches")]
+pytestmark = pytest.mark.slow
 
 X = np.random.default_rng(0).random((1024, 8))
 

@@ -55,7 +55,7 @@ def test_a_config_trains_validates_and_logs_under_a_hard_limit(folder, done):
     assert (folder / "saved/saved_model.pb").is_file()
 
 
-def test_two_clones_clip_and_prune_as_one_model(tmp_path, short_searches):
+def test_two_clones_clip_and_prune_as_one_model(tmp_path):
     flags = [
         f"--dataset_dir={write_digits(tmp_path)}",
         "--checkpoint_dir=run",
@@ -86,7 +86,7 @@ def test_two_clones_clip_and_prune_as_one_model(tmp_path, short_searches):
     assert np.mean(stored(tmp_path / result["checkpoint"])["MobilenetV1/Conv2d_5_pointwise/mask"]) == 0.5
 
 
-def test_validation_takes_smaller_batches_to_stay_within_the_budget(folder, short_searches):
+def test_validation_takes_smaller_batches_to_stay_within_the_budget(folder):
     large = CONFIG.replace("height: 65 width: 65", "height: 769 width: 769").replace(
         "num_steps: 6", "num_steps: 3"
     )

@@ -6,7 +6,7 @@ import pytest
 import waiting_models
 from processes import memplan as run_memplan
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_searches")]
+pytestmark = pytest.mark.slow
 
 
 def test_a_saved_plan_runs_below_what_its_loop_saves(tmp_path):

@@ -12,7 +12,7 @@ from wide_head import CLASSES, ROWS, build
 import memplan
 from memplan.sizes import MIB
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_searches")]
+pytestmark = pytest.mark.slow
 
 LOGITS_BYTES = ROWS * CLASSES * 4
 STEP = f"{wide_head.__file__}:build", "--batch-size", ROWS

@@ -36,7 +36,7 @@ def test_a_model_that_is_split_over_cpus_trains_as_on_one(tmp_path):
 
 
 @pytest.mark.every_version
-def test_sharded_workers_use_nccl_and_peak_as_predicted(dry_card, tmp_path, short_searches):
+def test_sharded_workers_use_nccl_and_peak_as_predicted(dry_card, tmp_path):
     """A ring's chunks, which NCCL does not take, would raise the peak."""
     flags = "--num-workers", 2, "--batch-size", 2, "--shard-optimizer", "--budget", "min", "--rehearse"
     result = dry_card.result("train", *GPT, *flags, "--steps", 3, cwd=tmp_path)

@@ -8,7 +8,7 @@ from waiting_models import ROWS
 
 from memplan.sizes import MIB
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_searches")]
+pytestmark = pytest.mark.slow
 
 
 def step(name, rows=ROWS):

@@ -5,7 +5,7 @@ import wide_head
 
 from memplan import ModelRequest, train_model
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("dry_card", "short_searches")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("dry_card")]
 
 
 @pytest.mark.parametrize("xla", [pytest.param(False, marks=pytest.mark.every_version), True])

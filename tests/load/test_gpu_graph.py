@@ -183,7 +183,7 @@ def test_a_failed_copy_to_the_card_is_a_lack_of_memory():
     assert failure(exhausted("OOM on device:CPU:0 by allocator bfc_cpu_allocator_for_gpu")) == (True, True)
 
 
-def test_a_plan_for_two_absent_cards_is_made_again_for_the_cpu_that_trains(tmp_path, short_searches):
+def test_a_plan_for_two_absent_cards_is_made_again_for_the_cpu_that_trains(tmp_path):
     model = (
         "unet",
         "--model-arg",

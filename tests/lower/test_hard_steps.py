@@ -40,7 +40,7 @@ def made(maker):
         (hard_steps.gan_with_penalty, set()),
     ],
 )
-def test_a_hard_step_trains_unchanged_is_rerun_and_is_predicted(maker, kinds, short_searches):
+def test_a_hard_step_trains_unchanged_is_rerun_and_is_predicted(maker, kinds):
     (plain, expected), (step, weights) = made(maker), made(maker)
     plain, step = tf.function(plain), memplan.checkpointed(step, budget="min")
     x = tf.constant(np.random.default_rng(0).normal(size=(64, 32, hard_steps.WIDTH)), tf.float32)
@@ -80,7 +80,7 @@ def test_a_loop_that_tensorflow_opens_peaks_within_the_range_of_the_baseline():
     assert 0.95 * peak.low_bytes <= measured_bytes + predictor.resident_bytes <= peak.high_bytes
 
 
-def test_kernels_inside_a_loop_keep_their_temporaries(short_searches):
+def test_kernels_inside_a_loop_keep_their_temporaries():
     model = keras.Sequential([keras.Input((8, 16, 16, 16)), keras.layers.ConvLSTM2D(16, 3, padding="same")])
 
     def step(x):

@@ -135,7 +135,6 @@ def test_the_constants_of_a_branch_that_is_not_counted_still_take_room():
     assert prediction.peak.predicted_bytes == pytest.approx(2 * MIB + 4 * MIB, rel=0.01)
 
 
-@pytest.mark.usefixtures("short_searches")
 def test_where_a_pinned_loop_needs_more_than_the_baseline_the_plan_is_the_baseline(tmp_path):
     weight = tf.Variable(tf.ones(8))
 

@@ -168,7 +168,7 @@ def build():
 """
 
 
-def test_a_model_that_asks_for_xla_is_planned_and_verified_under_a_hard_limit(tmp_path, short_searches):
+def test_a_model_that_asks_for_xla_is_planned_and_verified_under_a_hard_limit(tmp_path):
     (tmp_path / "model.py").write_text(MODEL)
     model = ("model.py:build", "--batch-size", 32768)
     share = 0.6 if versions.release("tensorflow") >= (2, 20) else 0.7  # an older XLA packs less tightly

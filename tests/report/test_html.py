@@ -420,7 +420,6 @@ def test_the_batch_chart_plots_what_is_required_and_marks_the_largest_sizes(open
         assert page.is_visible("#one-run")
 
 
-@pytest.mark.usefixtures("short_searches")
 def test_a_points_command_trains_with_that_points_plan(opened, tmp_path):
     (tmp_path / "net.py").write_text(TINY_MODEL)
     flags = "--batch-size", 8192, "--loss", "mse", "--optimizer", "sgd", "--device", "cpu", "--json"

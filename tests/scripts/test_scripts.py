@@ -18,7 +18,7 @@ from memplan.errors import ScriptError
 from memplan.progress import Progress
 from memplan.scripts.catcher import Catcher
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_searches")]
+pytestmark = pytest.mark.slow
 
 FIT = """
 import atexit, sys

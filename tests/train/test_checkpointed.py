@@ -17,7 +17,6 @@ from memplan.analyze.simulate.predictor import Predictor
 from memplan.load.capture.function import capture_step
 from memplan.sizes import KIB
 
-pytestmark = pytest.mark.usefixtures("short_searches")
 WIDTH, ROWS = 160, 1024  # a kernel takes 100 KiB, and an activation 640 KiB
 OPTIMIZERS = {
     "sgd": lambda: keras.optimizers.SGD(0.05),

@@ -33,7 +33,6 @@ OPS = {
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("short_searches")
 @settings(max_examples=6, derandomize=True, deadline=None, phases=[Phase.generate])
 @given(layers=st.lists(st.tuples(st.sampled_from(sorted(OPS)), st.integers(0, 9)), min_size=3, max_size=7))
 def test_random_steps_give_the_same_loss_and_gradients(layers):

@@ -14,7 +14,7 @@ from memplan.recipes.recipe import Recipe
 from memplan.train.data.batches import open_data
 from memplan.workload import ModelRequest, Workload
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_searches")]
+pytestmark = pytest.mark.slow
 
 
 def request(name, *model_args, **flags):

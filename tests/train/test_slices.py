@@ -214,7 +214,6 @@ def test_a_long_causal_mask_is_computed_in_slices_too(monkeypatch):
     np.testing.assert_allclose(step(data)["loss"], tf.function(reference.train_step)(data)["loss"], rtol=1e-5)
 
 
-@pytest.mark.usefixtures("short_searches")
 def test_the_search_slices_only_what_it_may_and_counts_the_time():
     def step(x):
         with tf.GradientTape() as tape:
