@@ -316,6 +316,11 @@ class Result(CommandPart, TrainingPart, MeasurementPart, AdvicePart, PredictionP
 
         return mime_bundle(self)
 
+    @property
+    def state_bytes(self) -> int:
+        """What stays between steps whatever the batch size, which is `resident_bytes` without the batch."""
+        return max(self.resident_bytes - self.plans[-1].peak_bytes_by_category.get("inputs", 0), 0)
+
     def card_holds(self, required_bytes: int) -> bool:
         return self.card_bytes is None or required_bytes <= self.card_bytes
 

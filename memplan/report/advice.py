@@ -12,7 +12,7 @@ def cheapest_lever(result: Result) -> Lever | None:
 
 def smaller_batch_may_fit(result: Result) -> bool:
     room_bytes = min(filter(None, [result.budget_bytes, result.card_bytes]), default=None)
-    has_room = room_bytes is None or result.resident_bytes < room_bytes
+    has_room = room_bytes is None or result.state_bytes < room_bytes
     return has_room and (result.batch_size or 0) > result.topology.num_replicas * result.accumulate
 
 
@@ -40,7 +40,7 @@ def what_to_try(result: Result) -> str:
     fixes = [f"--budget {size_argument(required_bytes)}"] * (is_over and result.card_holds(required_bytes))
     if result.max_overhead is not None:
         fixes.append(f"a --max-overhead above {percent(result.max_overhead)}")
-    if result.budget_bytes is not None and result.resident_bytes >= result.budget_bytes:
+    if result.budget_bytes is not None and result.state_bytes >= result.budget_bytes:
         fixes.append(f"a smaller model or an {'optimizer' if is_script else '--optimizer'} with less state")
     elif smaller_batch_may_fit(result):
         fixes.append("a smaller batch" if is_script else "a smaller --batch-size")

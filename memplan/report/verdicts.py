@@ -36,7 +36,8 @@ def verdict(result: Result) -> tuple[str, bool | None]:
     is_good = None if fits and result.lower_bound else fits
     if result.command != "train" and fits and exceeds_card(result):
         needs, offers = format_size(judged_plan(result).required_bytes), format_size(result.card_bytes or 0)
-        return f"Too large for the card: it needs {needs}, and {result.device} offers {offers}.", False
+        subject = "the step" if result.command == "analyze" else "this plan"
+        return f"Too large for the card: {subject} needs {needs}, and {result.device} offers {offers}.", False
     if result.command == "analyze":
         return f"{peak_verdict(baseline, fits, result.lower_bound)} without a plan.", is_good
     if is_refusal(result):
@@ -56,13 +57,15 @@ def reasons(result: Result) -> list[str]:
         given = [f"With {plan.name} it {plan_needs}."] * (plan is not baseline)
         return [f"The step {baseline_needs}.", *given, *_card(result), *_limits(result)]
     if is_refusal(result):
-        return [*nothing_fits(result)[1:], *_card(result), *advised(result), *_limits(result)]
+        _, lowest, *causes = nothing_fits(result)
+        return [lowest, *advised(result), *_limits(result), *causes, *_card(result)]
     if result.command == "train":
         worst = worst_measurement(result.measurements, result.tolerance)
         return [] if worst is None else [measured(worst, observed(result))]
+    needs_no_plan = bool(baseline.fits) and result.card_holds(baseline.required_bytes)
     sentences = [
         f"The plan {plan_needs}.",
-        f"Without a plan the peak is {predicted_peak(baseline)}{', which fits too' * bool(baseline.fits)}.",
+        f"Without a plan the peak is {predicted_peak(baseline)}{', which fits too' * needs_no_plan}.",
         *_pinning(plan),
         *_card(result),
         *_limits(result),
@@ -110,14 +113,15 @@ def nothing_fits(result: Result) -> list[str]:
     lowest = result.plans[-1]
     budget = "" if result.budget_bytes is None else f" {format_size(result.budget_bytes)}"
     overhead = "" if result.max_overhead is None else f" within {percent(result.max_overhead)} more step time"
+    overhead += " for reruns" * bool(overhead and lowest.pinning_overhead)
     sentences = [
         f"No plan fits{budget}{overhead}.",
         f"The lowest peak found is {predicted_peak(lowest)}. "
         f"It needs {format_size(lowest.required_bytes)} and {extra_time(lowest)}.",
     ]
-    if result.resident_bytes:
+    if result.state_bytes:
         sentences.append(
-            f"Of that, {format_size(result.resident_bytes)} stays between steps "
+            f"Of the peak, {format_size(result.state_bytes)} stays between steps "
             "(weights and optimizer state), which no plan can free."
         )
     return [*sentences, *whole_tensors(lowest)]

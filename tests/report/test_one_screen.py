@@ -60,7 +60,7 @@ def test_no_budget_above_the_card_is_advised():
 def test_a_plan_within_a_budget_above_the_card_does_not_fit_and_is_not_trained():
     shown = suggestion(**CARD)
     assert rendered(shown, details=False).startswith(
-        "Too large for the card: it needs 510.0 MiB, and t4 offers"
+        "Too large for the card: this plan needs 510.0 MiB, and t4 offers"
     )
     assert following(shown, ARGUMENTS, [("--budget", "520MiB")]) == [
         "memplan",
@@ -83,3 +83,10 @@ def test_the_cheapest_set_is_offered_and_followed():
         refusal, details=False
     )
     assert following(refusal, ARGUMENTS, [])[-6:-2] == flags
+
+
+def test_a_batch_that_alone_exceeds_the_budget_is_not_taken_for_weights():
+    lowest = plan("full plan", 700, peak_bytes_by_category={"inputs": 600 * MIB, "weights": 100 * MIB})
+    text = rendered(result("suggest", lowest, fits=False, resident_bytes=700 * MIB), details=False)
+    assert "100.0 MiB stays between steps" in text
+    assert "a smaller --batch-size" in text

@@ -13,7 +13,7 @@ from memplan.analyze.graph.variant import Variant
 from memplan.result import TransformReport
 from memplan.topology import Topology
 
-_GRAPPLER_NAME = re.compile(r"gradient_tape/|-LayoutOptimizer$")
+_GRAPPLER_NAME = re.compile(r"gradient_tape/|ArithmeticOptimizer/|-LayoutOptimizer$")
 _NEW_LAYOUT = re.compile(r"To(N[CDHW]+)-LayoutOptimizer$")
 STAND_IN_INPUT = "Input"  # starts the type of an op that stands for what a queue or an iterator yields
 

@@ -239,7 +239,12 @@ class Plans:
             return self._for_any_goal
         search = self._start_search(goal, time_limit_seconds, progress, leave_time)
         is_final = not (self.graph.backend.xla or self.graph.backend.is_cost_graph)  # XLA has the last word
-        if is_final and goal.budget_bytes and goal.is_met(search.best):
+        if (
+            is_final
+            and goal.budget_bytes
+            and goal.is_met(search.best)
+            and goal.budget_bytes <= self.predictor.device.memory_bytes
+        ):
             progress.answered(f"A plan fits {format_size(goal.budget_bytes)}. Searching for the fastest.")
         search.refine()
         self._for_any_goal = search if search.is_for_any_goal else self._for_any_goal

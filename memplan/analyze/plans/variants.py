@@ -21,7 +21,8 @@ from memplan.progress import Progress
 LEAST_WHOLE_ELEMENTS, LEAST_SLICE_ELEMENTS = 1 << 23, 1 << 20
 _LEAST_SAVED_BYTES = 8 << 20, 32 << 20  # in all loops: where less memory is asked for, and otherwise
 _CHEAP_OVERHEAD = 0.1  # a plan that meets its budget with less is not worth another search
-_NEGLIGIBLE_OVERHEAD = 0.02
+_NEGLIGIBLE_OVERHEAD, _DEAR_OVERHEAD = 0.02, 0.25
+_MOST_OPS_FOR_ALL_VARIANTS = 1500  # a search of so few takes a few seconds
 _ROOM_BYTES_PER_ELEMENT = 64  # a slice has several tensors at once, and shares the room with what is kept
 _FIRST_COUNTS = 4, 16  # of slices in the largest tensor: at least, for a budget, and for the smallest plan
 _SHRINKING = 4  # from one size of slices to the next
@@ -117,7 +118,7 @@ class PlansWithVariants(Plans):
     def _best(self, whole: Plan, goal: Goal, search: _Search, limit: TimeLimit, progress: Progress) -> Plan:
         """Tries offload on the step as it is, and then on its best other variant."""
         best = self._or_offloaded(whole, whole, goal, limit, progress)
-        if _is_cheap(best, goal) or (split := self._best_split(whole, goal, search, limit)) is whole:
+        if self._is_cheap(best, goal) or (split := self._best_split(whole, goal, search, limit)) is whole:
             return best
         return self._or_offloaded(self._better(best, split, goal), split, goal, limit, progress)
 
@@ -138,16 +139,20 @@ class PlansWithVariants(Plans):
 
         One of each kind is tried whatever the clock says, since nothing else may fit.
         """
-        if _is_cheap(whole, goal):
+        if self._is_cheap(whole, goal):
             return whole
-        best, is_needed = whole, not _meets(whole, goal)
+        # What a tighter budget would try could be faster here too.
+        is_dear = whole.prediction.compute_overhead > _DEAR_OVERHEAD
+        best, is_needed = whole, not _meets(whole, goal) or is_dear or self._is_quick_to_search
         for plans in self._with_loops_rerun(goal, is_needed, is_in_haste=not limit.allows()):
             best = self._better(best, search(plans), goal)
             if _meets(best, goal):
                 break
         earlier_bytes = None
         for plans in (
-            () if _is_cheap(best, goal) else self._in_slices(self._graph_of(best).variant, goal, is_needed)
+            ()
+            if self._is_cheap(best, goal)
+            else self._in_slices(self._graph_of(best).variant, goal, is_needed)
         ):
             plan = search(plans)
             best, required_bytes = self._better(best, plan, goal), plan.prediction.required_bytes
@@ -156,6 +161,14 @@ class PlansWithVariants(Plans):
                 break
             earlier_bytes = required_bytes
         return best
+
+    @property
+    def _is_quick_to_search(self) -> bool:
+        return len(self.graph.ops) <= _MOST_OPS_FOR_ALL_VARIANTS and not self.graph.backend.xla
+
+    def _is_cheap(self, plan: Plan, goal: Goal) -> bool:
+        most_overhead = _NEGLIGIBLE_OVERHEAD if self._is_quick_to_search else _CHEAP_OVERHEAD
+        return _meets(plan, goal) and plan.prediction.compute_overhead <= most_overhead
 
     def _better(self, best: Plan, plan: Plan, goal: Goal) -> Plan:
         is_smaller = self._has_gained(best.prediction.required_bytes, plan.prediction.required_bytes)
@@ -211,7 +224,3 @@ class PlansWithVariants(Plans):
 def _meets(plan: Plan, goal: Goal) -> bool:
     """No plan ends a search for the smallest."""
     return goal.budget_bytes is not None and goal.is_met(plan.prediction)
-
-
-def _is_cheap(plan: Plan, goal: Goal) -> bool:
-    return _meets(plan, goal) and plan.prediction.compute_overhead <= _CHEAP_OVERHEAD
