@@ -52,7 +52,7 @@ class PlanReport(BaseModel):
     workspace_limit_bytes: int | None = None  # the cap on cuDNN's scratch that these figures assume
     fits: bool | None = None
     host_range_bytes: tuple[int, int] | None = None  # of pinned memory for all clones, if it offloads
-    peak_bytes_by_device: dict[str, int] = {}  # predicted, if each device holds a part of the model
+    peak_bytes_by_device: dict[str, int] = {}  # of the step alone, if the model is split over devices
     rerun_ops: int = 0
     transforms: list[TransformReport] = []
     peak_op: str = ""

@@ -14,7 +14,7 @@ from memplan.analyze.graph.records import Batch, ModelFacts
 from memplan.errors import InputError, summarize
 from memplan.live import batches
 from memplan.load.capture.compiled_calls import why_xla_refuses
-from memplan.load.capture.devices import is_split, step_devices
+from memplan.load.capture.devices import is_split, named_indices, step_devices
 from memplan.load.capture.function import capture_step
 from memplan.load.model.conventions import Conventions
 from memplan.load.model.weightless import untouched_state
@@ -33,6 +33,10 @@ from memplan.transforms.sharded_optimizer import ShardedOptimizer
 from memplan.transforms.table import transformed
 from memplan.workload import LiveStep, StateOffload
 
+_NAMES_MORE_GPUS = (
+    "The model puts ops on {count} GPUs with tf.device, but these figures are for fewer. For a script, pass "
+    "--num-clones {count} to plan each."
+)
 _ASSUMED_AUTO = (
     'Without a GPU, Keras turns jit_compile="auto" into False, so this is for the step that it would compile '
     "on the card. If you gave False yourself, pass memplan.ModelRequest(model, xla=False)."
@@ -111,6 +115,8 @@ class LiveModel:
             function, run_size = self._resized(batch_size)
         if self._model is None:
             warnings += [_RESIZED] * (batch_size != self.batch_size) + [ASSUMED_MEAN] * (self._accumulate > 1)
+        if len(named := named_indices(function, "GPU")) > len(self.devices):
+            warnings.append(_NAMES_MORE_GPUS.format(count=max(named) + 1))
         names = () if self._model is None else Conventions(self._model).layer_names()
         step = capture_step(function, self.devices, names, (), capability, replaces_gpus=True)
         graph = dataclasses.replace(

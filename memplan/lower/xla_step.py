@@ -36,8 +36,8 @@ class CompiledFunction:
                     "tuning off with XLA_FLAGS=--xla_gpu_autotune_level=0."
                 ) from error
             raise InputError(
-                f"XLA cannot compile this step. {summarize(error)} To plan it uncompiled, pass --no-xla, "
-                "or xla=False to memplan.checkpointed."
+                f"XLA cannot compile this step. {summarize(error)} To plan it uncompiled, pass --no-xla "
+                "(xla=False in Python)."
             ) from error
         return read_assignment(program)
 

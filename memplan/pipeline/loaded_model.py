@@ -161,7 +161,7 @@ class LoadedModel:
             names=dataclasses.replace(step.graph.names, reference_nodes=conventions(model).reference_nodes),
             server_update=None if update is None else update.graph,
         ).with_warnings(*self.workload.warnings, first=True)
-        if topology == Topology() and any(named_indices(function, "GPU")):
+        if any(named_indices(function, "GPU", "" if len(self._devices) == 1 else model.name)):
             graph = graph.with_warnings(_NAMES_OTHER_GPUS)
         graph = rescaled(graph, program.traced_size, program.run_size)
         if (names := model_facts.node_names(model)) is not None:

@@ -82,7 +82,9 @@ def transforms(result: Result) -> list[str]:
     plan = result.plans[-1]
     sentences = [transform.description for transform in plan.transforms]
     if peaks := [f"{format_size(size)} on {name}" for name, size in plan.peak_bytes_by_device.items()]:
-        sentences.append(f"The model is split over its devices, and peaks at {', '.join(peaks)}.")
+        sentences.append(
+            f"The model is split over its devices, and the step alone peaks at {', '.join(peaks)}."
+        )
     return sentences
 
 

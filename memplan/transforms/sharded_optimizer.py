@@ -32,6 +32,7 @@ class ShardedOptimizer(Transform):
     def report(self) -> TransformReport:
         count = max((sharding.count for sharding in self.shardings), default=1)
         description = f"Each replica holds and updates 1/{count} of the optimizer's state."
+        description = description if count > 1 else "The optimizer's state stays whole."
         return TransformReport(kind=SHARDED_OPTIMIZER, description=description, shards=count)
 
     def before_tracing(self, program: Program) -> Program:

@@ -28,6 +28,10 @@ def build(width=255, **options):
 """
 RUN = ("wide.py:build", "--batch-size", 32, "--checkpoint-nodes", "first", "--json")
 
+needs_newer_keras = pytest.mark.skipif(
+    release("keras") < (3, 5), reason="Keras 3.4 sums no gradients on CPUs, and scales no embedding's"
+)
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

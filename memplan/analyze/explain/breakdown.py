@@ -56,7 +56,7 @@ def describe_plan(
         fits=None if budget_bytes is None else prediction.required_bytes <= budget_bytes,
         host_range_bytes=host_range_bytes(graph, order),
         peak_bytes_by_device={
-            device: peak.predicted_bytes
+            device: peak.predicted_bytes - prediction.external_bytes
             for device, peak in zip(graph.split_devices, prediction.peaks, strict=False)
         },
         rerun_ops=sum(op < own_ops for op in order) - own_ops,

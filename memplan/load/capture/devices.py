@@ -20,9 +20,10 @@ def step_devices(trace: Any) -> list[str]:
     return sorted(devices, key=_index)
 
 
-def named_indices(trace: Any, kind: str) -> set[int]:
-    """Returns the numbers of the CPUs or GPUs that the step's ops ask for."""
-    specs = map(tf.DeviceSpec.from_string, {op.device for op in trace.graph.get_operations()})
+def named_indices(trace: Any, kind: str, scope: str = "") -> set[int]:
+    """Returns the numbers of the CPUs or GPUs that the step's ops in this scope ask for."""
+    ops = (op for op in trace.graph.get_operations() if op.name.startswith(scope))
+    specs = map(tf.DeviceSpec.from_string, {op.device for op in ops})
     return {spec.device_index or 0 for spec in specs if spec.device_type == kind}
 
 

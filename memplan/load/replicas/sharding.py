@@ -25,6 +25,10 @@ from memplan.load.replicas.slots import ShardedSlot
 _OWNER = "memplan_sharding"
 _AVERAGE = "_average"  # ends the name of a weight's moving average, which is made from the whole weight
 _WRITES = ("assign", "assign_add", "assign_sub")
+_NEVER_SUMS = (
+    "This version of Keras does not sum the gradients of these replicas, so its optimizer cannot be sharded. "
+    "Upgrade Keras."
+)
 _EAGER = "A sharded optimizer runs only in a traced step, where the replicas can exchange their shards."
 
 
@@ -156,6 +160,8 @@ class Sharding:
 
     def _sum_for_keras(self, _: Any, pairs: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         """Leaves an embedding's rows to TensorFlow, since a short batch gives some replicas fewer."""
+        if tf.distribute.in_cross_replica_context():
+            raise past_autograph(InputError(_NEVER_SUMS))
         gradients, weights = zip(*pairs, strict=True)
         totals = self._reduced(gradients, weights, [True] * len(weights), reduction.all_reduce)
         return list(zip(totals, weights, strict=True))

@@ -128,6 +128,7 @@ class PlannedFit:
         _check_plannable(model)
         if model.train_function is None or force:
             xla = bool(model.jit_compile or is_compiled(model.train_step)) if self._xla is None else self._xla
+            self._build_mirrored_optimizer()
             choice = copy.copy(self._choice)  # it remembers the baselines that it has seen
             step = self._with_state_offloaded(
                 _on_all_replicas(model, in_line=self._accumulate > 1 or self._shards_optimizer)
@@ -140,6 +141,15 @@ class PlannedFit:
                 self._step = CheckpointedStep(step, choice, self._largest_shape, xla, model.name, True)
             model.train_function = partial(self._execute, self._step)
         return model.train_function
+
+    def _build_mirrored_optimizer(self) -> None:
+        """Keras 3.4 leaves that to the trace, in which mirrored variables cannot be made."""
+        model, strategy = self._model, self._model.distribute_strategy
+        if strategy.num_replicas_in_sync > 1 and not self._is_keras_2 and model.built:
+            self._shard()
+            if model.optimizer is not None and not model.optimizer.built:
+                with strategy.scope():
+                    model.optimizer.build(model.trainable_variables)
 
     def _with_state_offloaded(self, step: Callable[..., Any]) -> Callable[..., Any]:
         model = self._model
