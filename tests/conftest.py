@@ -38,7 +38,15 @@ _SLOW_FILES = (
     *("released_interface", "released_files", "interruptions", "package", "exact", "architecture"),
     *("plan_file", "kernels", "unmanaged"),
 )
-_FILES_WITH_WHOLE_SEARCHES = "search", "exact", "end_to_end", "readme", "architecture", "examples"
+_FILES_WITH_WHOLE_SEARCHES = (
+    "search",
+    "exact",
+    "end_to_end",
+    "readme",
+    "architecture",
+    "examples",
+    "checkpointed_on_a_card",
+)
 
 
 def _is_marked_slow(item):

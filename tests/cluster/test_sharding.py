@@ -12,6 +12,8 @@ from processes import forked_python, memplan
 
 pytestmark = pytest.mark.slow
 
+from memplan.versions import release
+
 PROGRAMS = Path(__file__).parents[1] / "support" / "sharded_programs.py"
 WIDE = """
 import keras
@@ -51,6 +53,7 @@ def state_bytes(result):
 
 
 @pytest.mark.every_version
+@needs_newer_keras
 def test_clones_clip_scale_and_accumulate_as_without_shards(start):
     """The loss scale starts so high that the first updates are skipped."""
     flags = "--num-clones", 2, "--steps", 6, "--clip-norm", 0.3, "--accumulate", 2
@@ -66,6 +69,7 @@ def test_clones_clip_scale_and_accumulate_as_without_shards(start):
     assert [each["kind"] for each in sharded["plans"][-1]["transforms"]][-1] == "sharded_optimizer"
 
 
+@pytest.mark.every_version
 def test_a_checkpoint_goes_from_one_device_to_sharded_workers_and_back(start):
     run = *RUN, "--model-arg", "clipnorm=0.05", "--tolerance", "100%"
     alone = start(*run, "--steps", 7)
@@ -112,6 +116,7 @@ def run_program(folder, kind, name, **variables):
 
 
 @pytest.mark.every_version
+@needs_newer_keras
 def test_checkpointed_shards_trains_and_saves_as_without(folder):
     found = run_program(folder, "clones", "clones.json")
     for name in ("adam", "clipped", "accumulated", "scaled", "keras file", "checkpoint", "swapped"):
@@ -123,6 +128,7 @@ def test_checkpointed_shards_trains_and_saves_as_without(folder):
 
 
 @pytest.mark.every_version
+@needs_newer_keras
 def test_fit_runs_on_two_workers_that_have_different_plans(folder):
     jobs = {"worker": addresses(2)}
 
@@ -166,3 +172,10 @@ def test_each_replica_draws_its_own_random_numbers(start, folder):
     lines = start("masks.py:build", *flags, "--tolerance", "900%").ends_with(0).stderr.splitlines()
     _, masks, numbers = zip(*(line.split() for line in lines if line.startswith("drew")), strict=True)
     assert len(set(masks)) == len(set(numbers)) == len(masks) == 4
+
+
+@pytest.mark.every_version
+def test_fit_builds_a_mirrored_optimizer_and_shards_it_or_says_why_not(folder):
+    found = run_program(folder, "first_steps", "first_steps.json")
+    assert found["whole"] == "trained"
+    assert ("Upgrade Keras" if release("keras") < (3, 5) else "trained") in found["sharded"]

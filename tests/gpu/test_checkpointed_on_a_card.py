@@ -71,7 +71,7 @@ os.environ["PATH"] = os.pathsep.join(
 )
 limit(gpus[0], 232)
 tf.config.set_visible_devices(gpus[0], "GPU")
-fit("default", 16384, validation_rows=49152)
+fit("default", 16384, validation_rows=49152, split=False)
 fit("too high", 16384, budget="1GiB")
 """
     seen = run(card, tmp_path, program)

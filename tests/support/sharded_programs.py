@@ -1,6 +1,6 @@
 """Programs that train with and without a sharded optimizer, each in a process of its own.
 
-python sharded_programs.py clones|worker RESULT.json
+python sharded_programs.py clones|first_steps|worker RESULT.json
 """
 
 import json
@@ -48,10 +48,26 @@ def state_elements(model):
     return sum(int(np.prod(each.value.shape)) for each in model.optimizer.variables)
 
 
-def clones():
+def two_cpus():
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    strategy = tf.distribute.MirroredStrategy(["CPU:1", "CPU:0"])  # so that ranks are not replicas' numbers
+    return tf.distribute.MirroredStrategy(["CPU:1", "CPU:0"])  # so that ranks are not replicas' numbers
+
+
+def first_steps():
+    strategy, found = two_cpus(), {}
+    for name in ("whole", "sharded"):
+        model = memplan.checkpointed(build(strategy, adam), shard_optimizer=name == "sharded", **PLAN)
+        try:
+            model.fit(**FIT | {"x": FIT["x"][:16], "y": LABELS[:16]})
+            found[name] = "trained"
+        except memplan.InputError as error:
+            found[name] = str(error)
+    return found
+
+
+def clones():
+    strategy = two_cpus()
     found, whole_batches = {}, FIT | {"x": FIT["x"][:32], "y": LABELS[:32]}
 
     def compare(name, make_optimizer, data=whole_batches, **options):
@@ -116,4 +132,6 @@ def worker():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    Path(sys.argv[2]).write_text(json.dumps({"clones": clones, "worker": worker}[sys.argv[1]]()))
+    Path(sys.argv[2]).write_text(
+        json.dumps({"clones": clones, "first_steps": first_steps, "worker": worker}[sys.argv[1]]())
+    )
