@@ -4,6 +4,7 @@ It still computes on the CPU. A dry card would do more, but what the script save
 """
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -56,3 +57,16 @@ def showing_gpus(device: Device, count: int) -> contextlib.ExitStack:
 
     stack.enter_context(mock.patch.object(tf.distribute.MirroredStrategy, "__init__", on_cpus))
     return stack
+
+
+def place_on_cpus(count: int) -> None:
+    """Makes `tf.device` take the logical CPU of each card's number, for a model that is split over them.
+
+    It stays in force, since layers enter their scopes whenever the step is traced.
+    """
+    scope, card = tf.device, re.compile(rf"GPU(?=:(?:{'|'.join(map(str, range(count)))})$)", re.IGNORECASE)
+    tf.device = tf.autograph.experimental.do_not_convert(
+        lambda device_name: scope(
+            card.sub("CPU", device_name) if isinstance(device_name, str) else device_name
+        )
+    )

@@ -41,13 +41,15 @@ class ScriptDevices:
 
     def hook_tensorflow(self) -> None:
         from memplan.load.private.devices import before_devices_exist, staying_on_host
-        from memplan.scripts.absent_gpus import showing_gpus
+        from memplan.scripts.absent_gpus import place_on_cpus, showing_gpus
 
         before_devices_exist(self._set_up)
         if self.is_dry:
             self._leave_host = staying_on_host()
         elif self.device.is_gpu and not self.has_gpus:
             self._absent_gpus = showing_gpus(self.device, self.num_clones)
+            if self.num_clones > 1:
+                place_on_cpus(self.num_clones)
 
     def hide_absent_gpus(self) -> None:
         if self._absent_gpus is not None:

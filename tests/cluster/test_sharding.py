@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,8 @@ from processes import forked_python, memplan
 
 pytestmark = pytest.mark.slow
 
-from memplan.versions import release
 
+IS_KERAS_3_4 = version("keras").startswith("3.4.")
 PROGRAMS = Path(__file__).parents[1] / "support" / "sharded_programs.py"
 WIDE = """
 import keras
@@ -31,7 +32,7 @@ def build(width=255, **options):
 RUN = ("wide.py:build", "--batch-size", 32, "--checkpoint-nodes", "first", "--json")
 
 needs_newer_keras = pytest.mark.skipif(
-    release("keras") < (3, 5), reason="Keras 3.4 sums no gradients on CPUs, and scales no embedding's"
+    IS_KERAS_3_4, reason="Keras 3.4 sums no gradients on CPUs, and scales no embedding's"
 )
 
 
@@ -178,4 +179,4 @@ def test_each_replica_draws_its_own_random_numbers(start, folder):
 def test_fit_builds_a_mirrored_optimizer_and_shards_it_or_says_why_not(folder):
     found = run_program(folder, "first_steps", "first_steps.json")
     assert found["whole"] == "trained"
-    assert ("Upgrade Keras" if release("keras") < (3, 5) else "trained") in found["sharded"]
+    assert ("Upgrade Keras" if IS_KERAS_3_4 else "trained") in found["sharded"]

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from processes import forked_python
+from processes import forked_python, memplan
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +28,36 @@ def check_split(done, kind):
 
 def test_each_card_of_a_split_model_is_planned_and_verified(card, tmp_path):
     check_split(card.python(SPLIT_MODEL, "GPU", cwd=tmp_path, cards=2), "GPU")
+
+
+SPLIT_SCRIPT = """
+import keras, numpy as np, tensorflow as tf
+
+class Placed(keras.layers.Dense):
+    def call(self, x):
+        with tf.device(f"GPU:{int(self.name[-1]) // 2}"):
+            return super().call(x)
+
+model = keras.Sequential([keras.Input((256,)), *(Placed(256, "gelu", name=f"part{at}") for at in range(4))])
+model.compile("adam", "mse", jit_compile=False)
+model.fit(*[np.zeros((2048, 256), "f")] * 2, batch_size=2048)
+"""
+
+
+def test_a_split_script_is_planned_for_absent_cards_or_says_how(tmp_path):
+    (tmp_path / "split.py").write_text(SPLIT_SCRIPT)
+    one, two = (
+        json.loads(
+            memplan(
+                "analyze", "split.py", "--device", "t4", "--no-xla", "--json", *flags, cwd=tmp_path
+            ).stdout
+        )
+        for flags in ((), ("--num-clones", 2))
+    )
+    assert any("pass --num-clones 2" in warning for warning in one["warnings"])
+    peaks_bytes = two["plans"][0]["peak_bytes_by_device"].values()
+    assert len(peaks_bytes) == 2
+    assert max(peaks_bytes) < one["plans"][0]["predicted_peak_bytes"]
 
 
 def test_a_model_that_is_split_over_cpus_trains_as_on_one(tmp_path):

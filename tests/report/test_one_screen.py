@@ -53,7 +53,9 @@ def test_no_budget_above_the_card_is_advised():
     text = rendered(refusal, details=False)
     assert "--budget" not in text
     assert CARD["card_note"] in text
-    assert following(refusal, ARGUMENTS, []) == "memplan suggest model.keras --max-batch -o plan.json".split()
+    assert (
+        " ".join(following(refusal, ARGUMENTS, [])) == "memplan suggest model.keras --max-batch -o plan.json"
+    )
     assert "Try --budget 610MiB" in rendered(failure(**CARD | {"card_bytes": 610 * MIB}), details=False)
 
 
