@@ -1,6 +1,7 @@
 """How long `suggest` takes with an empty cache, against Keras's first step and against a compiled search."""
 
 import os
+import shlex
 import statistics
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from benchmarks.common import print_table
 
 _REPEATS = 3
 _VERDICTS = b"A plan fits", b"Fits"
-_SUGGEST = "-m memplan suggest keras:ResNet50 --batch-size 256 --device t4 --no-xla --no-cache".split()
+_SUGGEST = shlex.split("-m memplan suggest keras:ResNet50 --batch-size 256 --device t4 --no-xla --no-cache")
 _KERAS = """
 import keras, numpy as np
 model = keras.applications.ResNet50(weights=None)
