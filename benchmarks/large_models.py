@@ -77,6 +77,6 @@ def _rehearse() -> list[str]:
     )
     result = train_model(request, batch_size=8, num_clones=8, device="a100-40gb", rehearse=True)
     plan, (measured, *_) = result.plans[-1], result.measurements
-    sizes_bytes = result.plans[0].predicted_peak_bytes, plan.required_bytes
-    sizes_bytes += measured.predicted_peak_bytes, measured.measured_peak_bytes
+    sizes_bytes = [result.plans[0].predicted_peak_bytes, plan.required_bytes]
+    sizes_bytes += [measured.predicted_peak_bytes, measured.measured_peak_bytes]
     return [*map(mib, sizes_bytes), f"{measured.point_error:+.2%}", f"{1 + plan.compute_overhead:.2f}x"]
