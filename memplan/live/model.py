@@ -22,6 +22,7 @@ from memplan.load.private.calls import trained_variables
 from memplan.load.private.functions import is_compiled
 from memplan.load.private.jit_compile import compiles_on_one_gpu
 from memplan.load.private.strategies import outside_any_strategy
+from memplan.load.replicas.sharding import Sharding
 from memplan.step import Step
 from memplan.topology import Topology
 from memplan.train.checkpointed.fit import _check_plannable, _none_for_optional, _on_all_replicas
@@ -139,7 +140,15 @@ class LiveModel:
                 stack.enter_context(untouched_state())
             if self._sharded_copy is not None:
                 stack.enter_context(mock.patch.object(self._model, "optimizer", self._sharded_copy))
+                self._build_sharded_copy()
             return trace_step(self._state.listed_by(step) if self._state else step, self._xla, *arguments)
+
+    def _build_sharded_copy(self) -> None:
+        """With some versions of Keras, a trace cannot make mirrored variables."""
+        model: Any = self._model
+        with outside_any_strategy(), model.distribute_strategy.scope():
+            if model.built and not model.optimizer.built and Sharding.install(model.optimizer):
+                model.optimizer.build(model.trainable_variables)
 
     def _resized(self, batch_size: int | None) -> tuple[Any, int]:
         """Traces one run of the step, which is a batch or a micro-batch, and returns its size too."""
