@@ -29,7 +29,7 @@ def build():
 def test_a_plan_for_keras_default_is_compiled_once_and_rehearses_as_predicted(tmp_path, monkeypatch):
     (tmp_path / "model.py").write_text(MODEL)
     model = "model.py:build", "--batch-size", 8192, "--device", "t4", "--json"
-    done = memplan("suggest", *model, "--budget", "80%", "-o", "plan.json", cwd=tmp_path)
+    done = memplan("suggest", *model, "--budget", "80%", "--no-split", "-o", "plan.json", cwd=tmp_path)
     suggested = json.loads(done.stdout)
     baseline, plan = suggested["plans"][0], suggested["plans"][-1]
     assert "the simulator estimates" in done.stderr
