@@ -96,7 +96,7 @@ def suggest_plan(
         with_levers
         and source.has_model
         and goal.budget_bytes
-        and not plans.baseline.prediction.required_bytes <= goal.budget_bytes
+        and plans.baseline.prediction.required_bytes > goal.budget_bytes
     )
     found = plans.suggest(goal, limit.share(_SHARE_BEFORE_LEVERS if may_need_levers else 1), progress, exact)
     if exact and found.full.optimality_gap is None:

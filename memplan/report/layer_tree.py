@@ -1,7 +1,7 @@
 """Folds layers by the beginnings that their names share, as `conv2_block1` holds `conv2_block1_out`."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -16,6 +16,9 @@ class Group:
     name: str  # a layer's, or what those in it begin with; empty for the root
     layers: list[str] = field(default_factory=list)  # all that it holds, in the order given
     children: list["Group"] = field(default_factory=list)  # none for a single layer
+
+    def size_bytes(self, by_layer: Mapping[str, int]) -> int:
+        return sum(by_layer[name] for name in self.layers)
 
 
 def layer_tree(names: Iterable[str]) -> Group:

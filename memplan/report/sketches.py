@@ -58,7 +58,7 @@ def layers(page: Page, plan: PlanReport, depth: int, top: int) -> None:
     middle, last, through = _BRANCHES if page.is_unicode else _PLAIN_BRANCHES
 
     def size_of(group: Group) -> int:
-        return sum(sizes_bytes[name] for name in group.layers)
+        return group.size_bytes(sizes_bytes)
 
     def rows(group: Group, level: int, indent: str) -> Iterator[list[str]]:
         children = sorted(group.children, key=size_of, reverse=True)

@@ -16,9 +16,7 @@ _LEAST_SHARE = 0.01
 def peak_and_plan(page: Page, result: Result) -> None:
     plan = judged_plan(result)
     by_layer = {name: size for name, size in plan.peak_bytes_by_layer.items() if name}
-    by_group = {
-        group.name: sum(map(by_layer.__getitem__, group.layers)) for group in layer_tree(by_layer).children
-    }
+    by_group = {group.name: group.size_bytes(by_layer) for group in layer_tree(by_layer).children}
     by_kind = {name.replace("_", " "): size for name, size in plan.peak_bytes_by_category.items()}
     lines = {"At the peak": _largest(by_kind), "By layer": _largest(by_group)}
     if result.command == "suggest" and result.fits is not False:

@@ -132,13 +132,13 @@ class Search:
     def _trace_whole_curve(self) -> None:
         planner, moves, rounds = self._planner, self._moves, self.effort.rounds
         top, final_goal, self._goal = self._start, self._goal, Goal()
-        glides, polishes = 3 * self._cooling_rounds // 2, self._polishing_rounds
-        self._polishing_rounds = polishes // 2 + 1
+        glides = 3 * self._cooling_rounds // 2
+        polishes = self._polishing_rounds = self._polishing_rounds // 2 + 1
 
         def lowest() -> list[Trial]:
             found = self._refine_plan(0.5)
             start = smallest([*self.trials, *found])
-            return [*found, *whole_curve.defragment(planner, start, moves, rounds(polishes // 2 + 1, 0.65))]
+            return [*found, *whole_curve.defragment(planner, start, moves, rounds(polishes, 0.65))]
 
         def glide(start: Point, end: Point, temperature: float, until_share: float) -> list[Trial]:
             return whole_curve.glide(planner, start, end, temperature, moves, rounds(glides, until_share))

@@ -20,7 +20,7 @@ def layer_rows(plan: PlanReport) -> list[LayerRow]:
     sizes_bytes = {name or NO_LAYER: size for name, size in plan.peak_bytes_by_layer.items() if size}
 
     def size_of(group: Group) -> int:
-        return sum(sizes_bytes[name] for name in group.layers)
+        return group.size_bytes(sizes_bytes)
 
     def rows(group: Group, level: int) -> Iterator[LayerRow]:
         for child in sorted(group.children, key=size_of, reverse=True):
